@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 ballast:
+  deterministic: true
   domain: {wording: compact}
   episode: {call_format: compact, tools_in: nowhere, max_turn_tokens: 16, generation_timeout_s: 300}
   shadow: {every: 30}

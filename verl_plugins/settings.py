@@ -148,12 +148,14 @@ class RouterSettings(Declared):
     unlock_rate: float = Field(default=0.75, gt=0, le=1)
     unlock_window: int = Field(default=16, ge=1)
     budget: float = Field(default=4.0, ge=1)  # a step draws at most this many batches of tasks
+    min_fill: float = Field(default=1.0, gt=0, le=1)  # a batch this full is not refilled
     empty_steps: int = Field(default=5, ge=1)
 
 
 class CpuSettings(Declared):
-    """Faults that the CPU rollout engine can serve on purpose, to study their correction."""
-
+    fork_workers: bool = True  # start a local run's Ray workers from one process that has imported verl
+    meter: str | None = None  # a file in which the engine counts its training tokens, a line for each weight version
+    # Faults that the engine can serve on purpose, to study their correction:
     weight_lag: int = Field(default=0, ge=0)
     weight_bits: int | None = Field(default=None, ge=2, le=16)
 
@@ -180,6 +182,7 @@ class SftSettings(Declared):
 class Settings(Declared):
     enable: bool = True  # false: verl's own trainer, on the same tickets and Verifier
     seed: int = Field(default=0, ge=0)
+    deterministic: bool = False  # seeded generations, and refills in waves: nothing depends on timing
     domain: DomainSettings = Field(default_factory=DomainSettings)
     tau: TauSettings = Field(default_factory=TauSettings)
     customer: CustomerSettings = Field(default_factory=CustomerSettings)

@@ -16,7 +16,7 @@ actor_rollout_ref:
   rollout:
     name: ballast_cpu
     custom: ${ballast.cpu}
-    max_num_seqs: 128
+    max_num_seqs: 256
     agent: {num_workers: 1, agent_loop_manager_class: verl_plugins.adapter.cpu.client.BundlingManager}
 
 critic:
@@ -44,5 +44,7 @@ ray_kwargs:
         VERL_PLATFORM: cpu
         TOKENIZERS_PARALLELISM: "false"
         OMP_WAIT_POLICY: PASSIVE  # spinning threads take the cores from the other processes
+        MALLOC_TRIM_THRESHOLD_: "268435456"  # or every large tensor is mapped and zeroed anew
+        MALLOC_MMAP_THRESHOLD_: "33554432"
         TQ_NUM_THREADS: "1"  # TransferQueue warns at every call if it has more threads than cores
         RAY_task_events_report_interval_ms: "0"  # only the dashboard reads them

@@ -62,7 +62,7 @@ class EpisodeLoop(AgentLoopBase):
             if not self._versions and len(token_ids) > shared.max_prompt_tokens:
                 raise BadInput(f"ticket {ticket.id} has {len(token_ids)} prompt tokens: raise data.max_prompt_length")
             params = {**sampling_params, "max_tokens": room, "stop_token_ids": shared.stop_ids}
-            if shared.settings.episode.seeded:
+            if shared.settings.episode.seeded or shared.settings.deterministic:
                 params["seed"] = zlib.crc32(f"{sample}/{len(token_ids)}".encode())
             output = await self.server_manager.generate(request_id, prompt_ids=token_ids, sampling_params=params)
             self._versions += [output.extra_fields.get(f"{end}_global_steps") or 0 for end in ("min", "max")]

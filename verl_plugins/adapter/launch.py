@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import BadInput
 from ..preflight import check_config
+from .cpu import forking
 
 MODES = ("sync", "colocate_async")
 
@@ -18,6 +19,7 @@ class Launch(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
             prepare(config)
+            _fork_workers(config)
         except (BadInput, OmegaConfBaseException) as error:
             # Hydra turns a callback's exception into a warning and carries on; only an exit stops it.
             print("ballast:", str(error).split("\n    full_key")[0], file=sys.stderr)
@@ -43,3 +45,10 @@ def prepare(config: DictConfig) -> None:
     if settings.enable and mode not in MODES:
         raise BadInput(f"trainer.v1.trainer_mode={mode} is not supported: choose {' or '.join(MODES)}")
     config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}" if settings.enable else mode
+
+
+def _fork_workers(config: DictConfig) -> None:
+    runtime = OmegaConf.select(config, "ray_kwargs.ray_init.runtime_env") or {}
+    if config.trainer.device == "cpu" and config.ballast.cpu.fork_workers and not runtime.get("py_executable"):
+        executable = forking.start(dict(runtime.get("env_vars") or {}))
+        OmegaConf.update(config, "ray_kwargs.ray_init.runtime_env.py_executable", executable, force_add=True)

@@ -22,13 +22,23 @@ from ..run.journal import Segments
 from ..verifiers import Verdict
 from .agent_loop import DRAW_COLUMN, EPISODE_FIELD, STAGE_COLUMN, WHOLE_TASK
 
-POLL_S = 0.05
+POLL_S = 0.1
 TRAIN = "train"
 
 
 class GroupQueue:
-    def __init__(self, dataset: Any, start: Callable[[Any], Any], group_size: int, patience_s: float) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        start: Callable[[Any], Any],
+        group_size: int,
+        patience_s: float,
+        in_waves: bool = False,
+        check_alive: Callable[[], None] = lambda: None,
+    ) -> None:
+        """With `in_waves`, groups are collected only when all that are running have finished."""
         self._dataset, self._start, self._group_size, self._patience_s = dataset, start, group_size, patience_s
+        self._in_waves, self._check_alive = in_waves, check_alive
         self._running: dict[str, tuple[Draw, int, int]] = {}  # uid: draw, step, group size
         self._tags: dict[str, dict[str, Any]] = {}
         self._draws: tuple[int, Counter[int]] = (0, Counter())  # of each task, in this step
@@ -76,14 +86,18 @@ class GroupQueue:
         return KVBatchMeta(keys=keys, tags=[self._tags.pop(key) for key in keys], partition_id=TRAIN)
 
     def _wait(self) -> tuple[list[str], dict[str, Any]]:
-        deadline = time.monotonic() + self._patience_s
+        deadline, finished = time.monotonic() + self._patience_s, 0
         while time.monotonic() < deadline:
             time.sleep(POLL_S)
+            self._check_alive()
             tags = (tq.kv_list(TRAIN) or {}).get(TRAIN, {})
-            if done := [uid for uid in self._running if tags.get(uid, {}).get("status") in ("finished", "failure")]:
+            done = [uid for uid in self._running if tags.get(uid, {}).get("status") in ("finished", "failure")]
+            if len(done) >= (len(self._running) if self._in_waves else 1):
                 return done, tags
+            if len(done) > finished:
+                deadline, finished = time.monotonic() + self._patience_s, len(done)
         raise RunStopped(
-            f"outage: no group finished in {self._patience_s:g} s; a rollout or reward worker has hung or died"
+            f"outage: no group finished in {self._patience_s:g} s; a rollout or reward worker has hung"
         )
 
 

@@ -1,9 +1,10 @@
-"""Every private name of verl's trainer that Ballast uses. A test fails if verl changes one."""
+"""Every private name of verl's trainer and agent worker that Ballast uses. A test fails if verl changes one."""
 
 import math
 from typing import Any
 
 from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 Metrics = dict[str, Any]
@@ -69,3 +70,28 @@ class VerlStages(PPOTrainer):
         update = (section.actor.ppo_micro_batch_size_per_gpu or 1) * self.mini_batches
         scoring = (each.log_prob_micro_batch_size_per_gpu or 1 for each in (section.rollout, section.ref))
         return dp_size * math.lcm(update, *scoring)
+
+
+_AgentWorker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray does not let an actor class be subclassed
+
+
+class WorkerStages(_AgentWorker):
+    """The stages of verl's agent worker under public names."""
+
+    def on_group_start(self, size: int) -> None:
+        """Comes for every group of a batch before any of their episodes starts."""
+
+    async def play(self, params: dict[str, Any], trajectory: dict[str, Any], agent_name: str, **row: Any) -> None:
+        """Runs, scores and stores one episode."""
+        await super()._run_agent_loop(params, trajectory, agent_name=agent_name, trace=False, **row)
+
+    async def score(self, output: Any, row: dict[str, Any]) -> None:
+        await self._compute_score([output], kwargs=row)
+
+    async def _run_prompt(self, prompt: dict[str, Any], params: Any, trajectory: dict[str, Any], trace: bool) -> None:
+        rollout = self.config.actor_rollout_ref.rollout
+        self.on_group_start(int(prompt.get("__rollout_n__", (rollout.val_kwargs if trajectory["validate"] else rollout).n)))
+        await super()._run_prompt(prompt, params, trajectory, trace)
+
+    async def _run_agent_loop(self, params: Any, trajectory: Any, *, agent_name: str, trace: bool, **row: Any) -> None:
+        await self.play(params, trajectory, agent_name, **row)

@@ -106,7 +106,10 @@ class BallastTrainer(VerlStages):
         self.actor_rollout_wg.set_loss_fn(WorkerLoss.from_config(config, settings))
         self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
         patience_s = 2 * (settings.episode.generation_timeout_s + settings.scoring.timeout_s)
-        self.queue = GroupQueue(self.train_dataset, self.start_rollouts, config.actor_rollout_ref.rollout.n, patience_s)
+        in_waves = settings.deterministic and self.pipeline() is None
+        self.queue = GroupQueue(
+            self.train_dataset, self.start_rollouts, config.actor_rollout_ref.rollout.n, patience_s, in_waves
+        )
         self.supervisor = Supervisor(
             settings,
             self._catalog,

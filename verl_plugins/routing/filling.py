@@ -73,7 +73,7 @@ class BatchFiller:
 
     def _refill(self, wanted: float, budget: int) -> list[Draw]:
         shortfall = wanted - len(self._ready) - sum(draw.chance for draw, _ in self._source.running())
-        if shortfall < 0.5 or budget <= 0:
+        if shortfall < max(0.5, (1 - self._router.settings.min_fill) * wanted) or budget <= 0:
             return []
         if self._in_order:
             return [Draw(next(self._in_order)) for _ in range(min(budget, math.ceil(shortfall)))]

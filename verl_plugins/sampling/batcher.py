@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from .decoder import Decoder
 from .request import Request
 
-BURST_GAP_S = 0.003
+BURST_GAP_S = 0.001
 
 
 class Batcher:

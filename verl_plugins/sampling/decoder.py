@@ -1,7 +1,7 @@
-"""Decodes a batch of requests, reusing the keys and values of each one's earlier turns."""
+"""Decodes a batch of requests, reusing the keys and values of earlier turns and of siblings."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .request import Request, choose_tokens
+
+SHORT_PREFILL = 7  # up to this many tokens, padding costs less than another pass
 
 
 class TurnCache:
@@ -44,55 +46,75 @@ class Decoder:
     @torch.inference_mode()
     def decode(self, requests: list[Request], interrupted: Callable[[], bool] = lambda: False) -> None:
         """Extend each request until it is finished, or until `interrupted()`."""
-        cache, input_ids, attention_mask = self._start(requests)
+        logits, pasts = self._prefill(requests)
+        cache, attention_mask = self._batched(pasts)
         while True:
-            positions = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
-            output = self.model(
-                input_ids=input_ids,
-                attention_mask=attention_mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            choose_tokens(output.logits[:, -1], requests)
-            self._remember(requests, cache, attention_mask)
+            choose_tokens(logits, requests)
+            stopped = [row for row, request in enumerate(requests) if request.token_ids[-1] in request.stop_ids]
+            for row, past in zip(stopped, _unbatched(cache, attention_mask, stopped), strict=True):
+                self.turns.add(requests[row].prompt + requests[row].token_ids[:-1], past)
             live = [row for row, request in enumerate(requests) if not request.finished]
             if not live or interrupted():
                 return
             if len(live) < len(requests):
-                rows = torch.tensor(live, device=input_ids.device)
+                rows = torch.tensor(live, device=attention_mask.device)
                 cache.batch_select_indices(rows)
                 requests, attention_mask = [requests[row] for row in live], attention_mask[rows]
-            input_ids = input_ids.new_tensor([request.token_ids[-1:] for request in requests])
-            attention_mask = torch.nn.functional.pad(attention_mask, (0, 1), value=1)
+            logits, attention_mask = self._forward([each.token_ids[-1:] for each in requests], cache, attention_mask)
 
-    def _start(self, requests: list[Request]) -> tuple[Any, Tensor, Tensor]:
-        """Each row is [padding, cached tokens, padding, new tokens]."""
-        pasts = [self.turns.longest_prefix(request) for request in requests]
-        cached = [0 if past is None else past.shape[3] for past in pasts]
-        fresh = [request.prompt[length:] for request, length in zip(requests, cached, strict=True)]
-        self.prefill_tokens += sum(map(len, fresh))
-        past_width, width = max(cached), max(map(len, fresh))
-        input_ids = torch.tensor([[0] * (width - len(tokens)) + tokens for tokens in fresh])
-        past_mask = torch.arange(past_width) >= past_width - torch.tensor(cached)[:, None]
-        fresh_mask = torch.arange(width) >= width - torch.tensor([len(tokens) for tokens in fresh])[:, None]
-        cache = DynamicCache()
-        if past_width:
+    def _prefill(self, requests: list[Request]) -> tuple[Tensor, list[Tensor]]:
+        """Each distinct prompt once, beside others with about as many new tokens, so that little is padding."""
+        distinct = {tuple(request.prompt): request for request in requests}
+        alike: defaultdict[int, list[tuple[Request, Tensor | None]]] = defaultdict(list)
+        for request in distinct.values():
+            past = self.turns.longest_prefix(request)
+            request.prefill_tokens = len(request.prompt) - (0 if past is None else past.shape[3])
+            self.prefill_tokens += request.prefill_tokens
+            alike[max(request.prefill_tokens, SHORT_PREFILL).bit_length()].append((request, past))
+        done: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        for rows in alike.values():
+            cache, mask = self._batched([past for _, past in rows])
+            logits, mask = self._forward([each.prompt[-each.prefill_tokens :] for each, _ in rows], cache, mask)
+            for (request, _), *results in zip(rows, logits, _unbatched(cache, mask, range(len(rows))), strict=True):
+                done[tuple(request.prompt)] = (results[0], results[1])
+        found = [done[tuple(request.prompt)] for request in requests]
+        return torch.stack([logits for logits, _ in found]), [past for _, past in found]
+
+    def _forward(self, fresh: list[list[int]], cache: Any, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The last logits and the new mask. Each row is [padding, cached tokens, padding, new tokens]."""
+        width = max(map(len, fresh))
+        input_ids = attention_mask.new_tensor([[0] * (width - len(tokens)) + tokens for tokens in fresh])
+        attention_mask = torch.cat([attention_mask, _right_aligned(list(map(len, fresh))).to(attention_mask)], 1)
+        output = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)[:, -width:],
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        return output.logits[:, -1], attention_mask
+
+    def _batched(self, pasts: Sequence[Tensor | None]) -> tuple[Any, Tensor]:
+        lengths = [0 if past is None else past.shape[3] for past in pasts]
+        cache, width = DynamicCache(), max(lengths)
+        if width:
             example = next(past for past in pasts if past is not None)
             layers, _, heads, _, head_size = example.shape
-            batch = example.new_zeros(layers, 2, len(requests), heads, past_width, head_size)
+            batch = example.new_zeros(layers, 2, len(pasts), heads, width, head_size)
             for row, past in enumerate(pasts):
                 if past is not None:
-                    batch[:, :, row, :, past_width - past.shape[3] :] = past
+                    batch[:, :, row, :, width - past.shape[3] :] = past
             for layer, (keys, values) in enumerate(batch):
                 cache.update(keys, values, layer)
-        device = self.model.device
-        return cache, input_ids.to(device), torch.cat([past_mask, fresh_mask], 1).long().to(device)
+        return cache, _right_aligned(lengths).to(self.model.device)
 
-    def _remember(self, requests: list[Request], cache: Any, attention_mask: Tensor) -> None:
-        rows = [row for row, request in enumerate(requests) if request.token_ids[-1] in request.stop_ids]
-        for row in rows:
-            both = torch.stack([part[row] for layer in cache.layers for part in (layer.keys, layer.values)])
-            kept = both.index_select(2, attention_mask[row].nonzero()[:, 0]).unflatten(0, (-1, 2))
-            self.turns.add(requests[row].prompt + requests[row].token_ids[:-1], kept)
+
+def _right_aligned(lengths: list[int]) -> Tensor:
+    return (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]).long()
+
+
+def _unbatched(cache: Any, attention_mask: Tensor, rows: Iterable[int]) -> Iterator[Tensor]:
+    for row in rows:
+        both = torch.stack([part[row] for layer in cache.layers for part in (layer.keys, layer.values)])
+        yield both.index_select(2, attention_mask[row].nonzero()[:, 0]).unflatten(0, (-1, 2))

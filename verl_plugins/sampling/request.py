@@ -19,6 +19,7 @@ class Request:
 
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    prefill_tokens: int = 0  # of the prompt, that neither an earlier turn nor a sibling had computed
 
     @property
     def finished(self) -> bool:

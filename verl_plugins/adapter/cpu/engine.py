@@ -41,7 +41,7 @@ class CpuEngine(FSDPEngineWithLMHead):
             raise BadInput(
                 "the CPU engine needs one rank (trainer.n_gpus_per_node=1) and model.use_remove_padding=true"
             )
-        torch.set_num_threads(min(os.cpu_count() or 1, MAX_THREADS))  # Ray gives an actor one
+        torch.set_num_threads(min(len(os.sched_getaffinity(0)), MAX_THREADS))  # Ray gives an actor one
         self._autocast_dtype = torch.float32
         module.set_attn_implementation(PACKED_ATTENTION)
         return module

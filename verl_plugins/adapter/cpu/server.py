@@ -1,8 +1,10 @@
 """The CPU rollout engine: a Ray actor with the interface of verl's vLLM server."""
 
 import asyncio
+import json
 import os
 import random
+import time
 from collections import deque
 from typing import Any
 
@@ -25,13 +27,14 @@ class CpuServer:
     ) -> None:
         # Random weights, like vLLM's dummy load: a weight sync that does not work cannot go unseen.
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_path), dtype=torch.float32)
-        # A small model gains nothing from more threads, and the agent loop needs a core meanwhile.
-        torch.set_num_threads(1 if model.num_parameters() < SMALL_MODEL_PARAMETERS else os.cpu_count() or 1)
+        # A small model gains nothing from more threads.
+        torch.set_num_threads(1 if model.num_parameters() < SMALL_MODEL_PARAMETERS else len(os.sched_getaffinity(0)))
         self._batcher = Batcher(Decoder(model), max_batch)
         self._stop_ids, self._max_tokens, self._faults = stop_ids, max_tokens, faults
         self._seeds = random.Random(seed)
         self._received: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=faults.weight_lag + 1)
         self._version = 0
+        self._metered = {"generated": 0, "prefill": 0}
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
         params = sampling_params
@@ -46,6 +49,9 @@ class CpuServer:
             rng=random.Random(f"{params.get('seed', self._seeds.random())}/{len(prompt_ids)}"),
         )
         await self._batcher.generate(request)
+        if params.get("metered"):
+            self._metered["generated"] += len(request.token_ids)
+            self._metered["prefill"] += request.prefill_tokens
         return TokenOutput(
             token_ids=request.token_ids,
             log_probs=request.log_probs if params.get("logprobs") else None,
@@ -54,9 +60,16 @@ class CpuServer:
         )
 
     async def generate_bundle(self, bundle: list[tuple[list[int], dict[str, Any]]]) -> list[TokenOutput]:
-        return await asyncio.gather(*(self.generate(*request) for request in bundle))
+        """In an order of its own, so that the batches do not depend on which episode came first."""
+        order = sorted(range(len(bundle)), key=lambda place: (bundle[place][0], bundle[place][1].get("seed", 0)))
+        outputs = dict(zip(order, await asyncio.gather(*(self.generate(*bundle[each]) for each in order)), strict=True))
+        return [outputs[place] for place in range(len(bundle))]
 
     async def load_weights(self, arrays: dict[str, Any], version: int) -> None:
+        if self._faults.meter:
+            with open(self._faults.meter, "a", encoding="utf-8") as meter:
+                print(json.dumps({"step": version, "time": time.time(), **self._metered}), file=meter)
+            self._metered = dict.fromkeys(self._metered, 0)
         bits = self._faults.weight_bits
         self._received.append((version, {name: quantised(torch.tensor(each), bits) for name, each in arrays.items()}))
         async with self._batcher.changing_weights():

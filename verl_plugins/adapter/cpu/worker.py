@@ -1,0 +1,77 @@
+"""verl's agent worker, for episodes that take milliseconds: building and storing each alone would cost more."""
+
+import asyncio
+import zlib
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from omegaconf import OmegaConf
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+
+from ..agent_loop import AGENT_NAME, DRAW_COLUMN, EpisodeLoop
+from ..seams import WorkerStages
+
+STORE_EVERY_S = 0.2
+STORED_COLUMNS = ("uid", "data_source", "reward_model")  # what verl reads back of a data set's row
+
+
+class BundlingWorker(WorkerStages):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._seed = OmegaConf.select(self.config, "ballast.seed")
+        self._unstored: dict[str, list[tuple[str, dict[str, Any], dict[str, Any]]]] = {}
+        self._storing: asyncio.Task[None] | None = None
+        self._running, self._idle = 0, asyncio.Event()
+
+    def on_group_start(self, size: int) -> None:
+        self._count(size)
+
+    async def play(self, params: dict[str, Any], trajectory: dict[str, Any], agent_name: str, **row: Any) -> None:
+        params = params | {"metered": not trajectory["validate"]}
+        try:
+            if agent_name != AGENT_NAME:
+                sample = (self._seed, row["raw_prompt"], *map(row.get, ("global_steps", "session_id", DRAW_COLUMN)))
+                seed = {} if self._seed is None else {"seed": zlib.crc32(str(sample).encode())}
+                return await super().play(params | seed, trajectory, agent_name, **row)
+            output = await EpisodeLoop(DictConfigWrap(self.config), self.llm_client, self.tokenizer).run(params, **row)
+        finally:
+            self._count(-1)
+        await self.score(output, row)
+        await self._store(output.as_dict(), row, "val" if trajectory["validate"] else "train")
+
+    def _count(self, change: int) -> None:
+        self.llm_client.count_episodes(change)
+        self._running += change
+        if self._running:
+            self._idle.clear()
+        else:
+            self._idle.set()
+
+    async def _store(self, fields: dict[str, Any], row: dict[str, Any], partition: str) -> None:
+        del fields["metrics"]
+        input_ids = torch.cat([fields["prompts"], fields["responses"]])
+        fields |= {name: row[name] for name in STORED_COLUMNS}
+        fields |= {"input_ids": input_ids, "position_ids": torch.arange(len(input_ids))}
+        fields["loss_mask"] = fields["response_mask"]
+        tag = {
+            "status": "success",
+            "prompt_len": len(fields["prompts"]),
+            "response_len": len(fields["responses"]),
+            "seq_len": len(input_ids),
+            "global_steps": row["global_steps"],
+            **{name: fields["extra_fields"][name] for name in ("min_global_steps", "max_global_steps")},
+        }
+        self._unstored.setdefault(partition, []).append((f"{row['uid']}_{row['session_id']}_0", fields, tag))
+        self._storing = self._storing or asyncio.create_task(self._store_together())
+        await asyncio.shield(self._storing)
+
+    async def _store_together(self) -> None:
+        idle = asyncio.create_task(self._idle.wait())
+        await asyncio.wait([idle], timeout=STORE_EVERY_S)
+        idle.cancel()
+        unstored, self._unstored, self._storing = self._unstored, {}, None
+        for partition, rows in unstored.items():
+            keys, fields, tags = map(list, zip(*rows, strict=True))
+            await tq.async_kv_batch_put(keys, partition, list_of_dict_to_tensordict(fields), tags)
