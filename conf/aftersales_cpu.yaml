@@ -8,6 +8,7 @@ ballast:
   deterministic: true
   domain: {wording: compact}
   episode: {call_format: compact, tools_in: nowhere, max_turn_tokens: 16, generation_timeout_s: 300}
+  thrift: {max_wasted_calls: 2}
   shadow: {every: 30}
   # Runs are short, and most tokens are certain, which keeps per-token KLs small.
   monitors: {path_every: 10, signal_every: 20, max_rollout_kl: 0.005}

@@ -11,6 +11,5 @@ data: {train_batch_size: 64, max_prompt_length: 3072, max_response_length: 4096}
 actor_rollout_ref:
   model: {path: Qwen/Qwen3-4B-Instruct-2507}
   actor: {ppo_mini_batch_size: 32, entropy_coeff: 0.001, optim: {lr: 1.0e-6}}
-  rollout: {max_model_len: 7168}
 
 trainer: {experiment_name: agent, total_training_steps: 300, save_freq: 25}

@@ -11,7 +11,6 @@ data: {train_batch_size: 256, max_prompt_length: 1024, max_response_length: 4096
 actor_rollout_ref:
   model: {path: Qwen/Qwen3-4B-Instruct-2507}
   actor: {ppo_mini_batch_size: 64, optim: {lr: 1.0e-6}}
-  rollout: {max_model_len: 5120}
 
 reward: {num_workers: 8}
 

@@ -12,6 +12,6 @@ data: {train_batch_size: 16, max_prompt_length: 5120, max_response_length: 15360
 
 actor_rollout_ref:
   actor: {ppo_mini_batch_size: 16, ppo_max_token_len_per_gpu: 20480}
-  rollout: {max_model_len: 20480, val_kwargs: {n: 4}}
+  rollout: {val_kwargs: {n: 4}}
 
 trainer: {experiment_name: tau_retail, total_training_steps: 100, save_freq: 10}

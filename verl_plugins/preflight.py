@@ -1,5 +1,6 @@
 """Checks on a whole composed config, made before anything is started."""
 
+import math
 from collections.abc import Iterator
 
 from omegaconf import DictConfig
@@ -41,11 +42,10 @@ def _faults(config: DictConfig, settings: Settings) -> Iterator[str]:
     if not config.trainer.use_v1:
         yield "trainer.use_v1=false: Ballast needs verl's default trainer"
     if rollout.n < 2:
-        yield f"actor_rollout_ref.rollout.n={rollout.n}: a group needs at least 2 rollouts to compare"
+        yield f"actor_rollout_ref.rollout.n={rollout.n}: a group needs at least 2 rollouts to compare; set it to 4"
     if rollout.temperature <= 0:
         yield "actor_rollout_ref.rollout.temperature must be above 0, or a group's rollouts are all the same"
-    if config.data.train_batch_size % actor.ppo_mini_batch_size:
-        yield f"actor.ppo_mini_batch_size={actor.ppo_mini_batch_size} must divide data.train_batch_size"
+    yield from _size_faults(config)
     if reward_model.enable and not reward_model.enable_resource_pool:
         yield (
             "a colocated reward model scores only after the batch is chosen, too late for routing: "
@@ -66,6 +66,27 @@ def _faults(config: DictConfig, settings: Settings) -> Iterator[str]:
     yield from _correction_faults(config, settings)
 
 
+def _size_faults(config: DictConfig) -> Iterator[str]:
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    batch, mini_batch = config.data.train_batch_size, actor.ppo_mini_batch_size
+    ranks = config.trainer.n_gpus_per_node * config.trainer.nnodes
+    if min(batch, mini_batch, ranks) < 1:
+        yield "data.train_batch_size, actor.ppo_mini_batch_size, trainer.nnodes and n_gpus_per_node must be at least 1"
+        return
+    if batch % mini_batch:
+        yield (
+            f"actor.ppo_mini_batch_size={mini_batch} must divide data.train_batch_size={batch}: "
+            f"set the latter to {math.ceil(batch / mini_batch) * mini_batch}"
+        )
+    if not actor.use_dynamic_bsz and actor.strategy != "megatron" and batch * rollout.n % ranks:
+        yield (
+            f"{ranks} GPUs must divide a step's {batch * rollout.n} rollouts: change data.train_batch_size, "
+            "or set actor_rollout_ref.actor.use_dynamic_bsz=true"
+        )
+    if ranks % max(rollout.tensor_model_parallel_size, 1):
+        yield f"actor_rollout_ref.rollout.tensor_model_parallel_size must divide {ranks} GPUs: set it to 1"
+
+
 def _correction_faults(config: DictConfig, settings: Settings) -> Iterator[str]:
     correction = config.algorithm.rollout_correction
     if correction.rollout_is is not None:
@@ -80,6 +101,15 @@ def _warnings(config: DictConfig, settings: Settings) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     if not (config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward):
         yield "there is no KL term for beta to weigh: set actor_rollout_ref.actor.use_kl_loss=true"
+    actor, longest = config.actor_rollout_ref.actor, config.data.max_prompt_length + config.data.max_response_length
+    per_gpu = actor.ppo_max_token_len_per_gpu * actor.get("ulysses_sequence_parallel_size", 1)
+    limits = {
+        "rollout.max_model_len": rollout.max_model_len,
+        "actor.ppo_max_token_len_per_gpu": actor.use_dynamic_bsz and per_gpu,
+    }
+    for name, limit in limits.items():
+        if limit and limit < longest:
+            yield f"an episode may have {longest} tokens, and would fail on {name}={limit}: raise it"
     if rollout.top_p < 1 or rollout.top_k > 0:
         yield (
             f"top_p={rollout.top_p}, top_k={rollout.top_k}: rollouts come from a cut distribution and the trainer "

@@ -62,6 +62,14 @@ class EpisodeSettings(Declared):
     seeded: bool = False  # seed each generation from the task, step and sample
 
 
+class ThriftSettings(Declared):
+    """Savings on training episodes. Shadow evaluation plays every episode alone and to its end."""
+
+    share_turns: bool = False  # siblings generate once the tokens that they would have drawn alike
+    end_doomed: bool = False  # at a write that caps the reward at 0; for the state verifier
+    max_wasted_calls: int | None = Field(default=None, ge=1)  # failed or repeated calls that end an episode
+
+
 class ScoringSettings(Declared):
     success: float = 0.9
     timeout_s: float = Field(default=60.0, gt=0)
@@ -144,6 +152,7 @@ class RouterSettings(Declared):
     max_interval: int = Field(default=512, ge=1)
     review_share: float = Field(default=0.1, gt=0, le=1)
     explore: float = Field(default=0.2, gt=0, le=1)
+    focus: float = Field(default=1.0, ge=0, le=8)  # a pool is drawn from by its yield to this power
     stages: bool = True
     unlock_rate: float = Field(default=0.75, gt=0, le=1)
     unlock_window: int = Field(default=16, ge=1)
@@ -188,6 +197,7 @@ class Settings(Declared):
     customer: CustomerSettings = Field(default_factory=CustomerSettings)
     tickets: TicketSettings = Field(default_factory=TicketSettings)
     episode: EpisodeSettings = Field(default_factory=EpisodeSettings)
+    thrift: ThriftSettings = Field(default_factory=ThriftSettings)
     scoring: ScoringSettings = Field(default_factory=ScoringSettings)
     shadow: ShadowSettings = Field(default_factory=ShadowSettings)
     monitors: MonitorSettings = Field(default_factory=MonitorSettings)

@@ -39,6 +39,8 @@ ray_kwargs:
     num_gpus: 1
     include_dashboard: false
     object_store_memory: 1000000000
+    # Only the dashboard reads metrics and task events, and a prestarted worker has the wrong environment.
+    _system_config: {enable_metrics_collection: false, enable_worker_prestart: false, task_events_report_interval_ms: 0}
     runtime_env:
       env_vars:
         VERL_PLATFORM: cpu
@@ -47,4 +49,3 @@ ray_kwargs:
         MALLOC_TRIM_THRESHOLD_: "268435456"  # or every large tensor is mapped and zeroed anew
         MALLOC_MMAP_THRESHOLD_: "33554432"
         TQ_NUM_THREADS: "1"  # TransferQueue warns at every call if it has more threads than cores
-        RAY_task_events_report_interval_ms: "0"  # only the dashboard reads them

@@ -2,23 +2,26 @@
 
 import json
 import time
-import zlib
 from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
+from weakref import WeakValueDictionary
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, register
 
 from ..config import plain
 from ..episodes.record import Episode
 from ..episodes.runner import EpisodeRunner
-from ..errors import BadInput, Outage
+from ..episodes.sharing import SharedTurns
+from ..errors import Outage
 from ..loading import load_verifier
 from ..reward import ROW_MARKS, attempt_to_json
 from ..sandbox import Ticket
-from ..settings import Settings
+from ..settings import Settings, ThriftSettings
 from ..verifiers import MESSAGE_CALL, Attempt, GuardedVerifier, Verdict
 from .codec import build_runner
+from .cpu.backend import ROLLOUT_NAME
+from .turns import TurnSource
 
 AGENT_NAME = "ballast"
 STAGE_COLUMN, DRAW_COLUMN, EPISODE_FIELD = "ballast_stage", "ballast_draw", "ballast_episode"
@@ -35,9 +38,11 @@ class _Shared:
     verifier: GuardedVerifier | None  # None: verl's reward workers score
     shadow_verifier: GuardedVerifier | None
     max_prompt_tokens: int
+    can_share: bool
 
 
 _shared: dict[int, _Shared] = {}
+_groups: WeakValueDictionary[str, SharedTurns] = WeakValueDictionary()  # each lasts as long as its episodes
 
 
 @register(AGENT_NAME)
@@ -48,36 +53,24 @@ class EpisodeLoop(AgentLoopBase):
         if id(self.config) not in _shared:
             _shared[id(self.config)] = self._build_shared()
         self._shared = _shared[id(self.config)]
-        self._versions: list[int] = []
-        self._sampled: list[tuple[int, int]] = []  # kept apart from the episode's own mask, to check it against
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         shared, started = self._shared, time.perf_counter()
         ticket = Ticket.model_validate_json(row["reward_model"]["ground_truth"])
         stage = int(row.get(STAGE_COLUMN, WHOLE_TASK))
-        request_id = uuid4().hex  # one for all turns, which keeps them on the server that has their prefix
-        sample = (shared.settings.seed, ticket.id, *map(row.get, ("global_steps", "session_id", DRAW_COLUMN)))
-
-        async def generate(token_ids: list[int], room: int) -> tuple[list[int], list[float]]:
-            if not self._versions and len(token_ids) > shared.max_prompt_tokens:
-                raise BadInput(f"ticket {ticket.id} has {len(token_ids)} prompt tokens: raise data.max_prompt_length")
-            params = {**sampling_params, "max_tokens": room, "stop_token_ids": shared.stop_ids}
-            if shared.settings.episode.seeded or shared.settings.deterministic:
-                params["seed"] = zlib.crc32(f"{sample}/{len(token_ids)}".encode())
-            output = await self.server_manager.generate(request_id, prompt_ids=token_ids, sampling_params=params)
-            self._versions += [output.extra_fields.get(f"{end}_global_steps") or 0 for end in ("min", "max")]
-            self._sampled.append((len(token_ids), len(token_ids) + len(output.token_ids)))
-            return output.token_ids, output.log_probs or [0.0] * len(output.token_ids)
-
-        episode, attempt = await shared.runner.run(ticket, generate, None if stage == WHOLE_TASK else stage)
         is_shadow = row["extra_info"].get(ROW_MARKS, {}).get("shadow")
+        thrift = shared.settings.thrift if shared.settings.enable and not is_shadow else ThriftSettings()
+        turns = self._turn_source(sampling_params, row, ticket.id, thrift.share_turns)
+        episode, attempt = await shared.runner.run(
+            ticket, turns.generate, None if stage == WHOLE_TASK else stage, thrift
+        )
         verdict = await self._judge(episode, attempt, shared.shadow_verifier if is_shadow else shared.verifier)
         if not episode.response_ids:
             episode.add_observed(shared.stop_ids[:1])  # verl needs a token to hang the reward on
         extra_fields: dict[str, Any] = {
-            "min_global_steps": min(self._versions, default=0),
-            "max_global_steps": max(self._versions, default=0),
-            EPISODE_FIELD: json.dumps(_record(episode, attempt, self._sampled)),
+            "min_global_steps": min(turns.versions, default=0),
+            "max_global_steps": max(turns.versions, default=0),
+            EPISODE_FIELD: json.dumps(_record(episode, attempt, turns.sampled) | turns.costs()),
         }
         extra_fields |= {"reward_extra_info": verdict.columns()} if verdict else {"attempt": attempt_to_json(attempt)}
         return AgentLoopOutput(
@@ -90,6 +83,20 @@ class EpisodeLoop(AgentLoopBase):
             metrics=AgentLoopMetrics(generate_sequences=time.perf_counter() - started),
             extra_fields=extra_fields,
         )
+
+    def _turn_source(self, params: dict[str, Any], row: dict[str, Any], task: str, share: bool) -> TurnSource:
+        shared, rollout, group = self._shared, self.config.actor_rollout_ref.rollout, str(row["uid"])
+        settings, siblings = shared.settings, None
+        sample = (settings.seed, task, *map(row.get, ("global_steps", "session_id", DRAW_COLUMN)))
+        seed = str(sample) if settings.episode.seeded or settings.deterministic else None
+        if share and shared.can_share:
+            count_active = getattr(self.server_manager, "count_episodes", lambda _: None)
+            siblings = _groups.setdefault(group, SharedTurns(shared.stop_ids, count_active))
+        # One id for a group's every turn keeps them on the server that has their prefix. With full_determinism
+        # verl hands it on to vLLM, where it must be unique.
+        request_id = uuid4().hex if rollout.full_determinism else group
+        params = {**params, "stop_token_ids": shared.stop_ids}
+        return TurnSource(self.server_manager, request_id, params, seed, siblings, shared.max_prompt_tokens)
 
     async def _judge(self, episode: Episode, attempt: Attempt, verifier: GuardedVerifier | None) -> Verdict | None:
         if episode.outage:
@@ -109,7 +116,11 @@ class EpisodeLoop(AgentLoopBase):
         scored_by_verl = config.reward.custom_reward_function.path or config.reward.reward_model.enable
         verifier = None if scored_by_verl else load_verifier(plain(config.verifier), settings.scoring)
         stricter = load_verifier(settings.shadow.verifier, settings.scoring) if settings.shadow.verifier else verifier
-        return _Shared(settings, runner, codec.stop_ids, verifier, stricter, config.data.max_prompt_length)
+        rollout = config.actor_rollout_ref.rollout
+        # Sharing needs each token's true probability, and an engine that can ban one token and keep the others' odds.
+        uncut = rollout.top_p >= 1 and rollout.top_k <= 0 and rollout.logprobs_mode == "processed_logprobs"
+        can_share = uncut and rollout.calculate_log_probs and rollout.name in ("vllm", ROLLOUT_NAME)
+        return _Shared(settings, runner, codec.stop_ids, verifier, stricter, config.data.max_prompt_length, can_share)
 
 
 def _record(episode: Episode, attempt: Attempt, sampled: list[tuple[int, int]]) -> dict[str, Any]:

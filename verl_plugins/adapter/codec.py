@@ -8,6 +8,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from transformers import GenerationConfig
 from verl.experimental.agent_loop import tool_parser
 from verl.tools.schemas import OpenAIFunctionToolSchema
 from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
@@ -31,7 +32,7 @@ class ChatCodec:
         self, tokenizer: Any, domain: Domain, settings: EpisodeSettings, template_kwargs: dict[str, Any] | None = None
     ) -> None:
         self.tokenizer, self._settings = tokenizer, settings
-        self.stop_ids = [tokenizer.eos_token_id]
+        self.stop_ids = _stop_ids(tokenizer)
         self._schemas = [tool.schema for tool in domain.tools.values()]
         self._template_tools = self._schemas if settings.tools_in == "template" else None
         self._parameters = {
@@ -120,6 +121,16 @@ def build_runner(config: Any, settings: Settings, tokenizer: Any) -> tuple[Episo
     domain = load_domain(settings, live=True)
     codec = ChatCodec(tokenizer, domain, settings.episode, plain(config.data.apply_chat_template_kwargs))
     return EpisodeRunner(domain, codec, settings.episode, config.data.max_response_length), codec
+
+
+def _stop_ids(tokenizer: Any) -> list[int]:
+    """vLLM also stops at those of the model's generation config, so a turn that ends in one is complete."""
+    try:
+        listed = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
+    except (OSError, ValueError):
+        listed = None
+    others = listed if isinstance(listed, list) else [listed]
+    return [each for each in dict.fromkeys([tokenizer.eos_token_id, *others]) if each is not None]
 
 
 def _end_of_reasoning(text: str) -> int:

@@ -1,6 +1,7 @@
 """Runs in `main_ppo` before Ray starts: checks the config, and selects Ballast's trainer."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ..config import plain
 from ..errors import BadInput
 from ..preflight import check_config
+from ..run.folder import require_writable
+from ..settings import Settings
+from . import cluster, machine
 from .cpu import forking
 
 MODES = ("sync", "colocate_async")
@@ -18,11 +23,13 @@ MODES = ("sync", "colocate_async")
 class Launch(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
+            _refuse(machine.version_faults())
             prepare(config)
-            _fork_workers(config)
+            prepare_place(config)
         except (BadInput, OmegaConfBaseException) as error:
             # Hydra turns a callback's exception into a warning and carries on; only an exit stops it.
-            print("ballast:", str(error).split("\n    full_key")[0], file=sys.stderr)
+            for line in str(error).split("\n    full_key")[0].splitlines():
+                print("ballast:", line, file=sys.stderr)
             raise SystemExit(2) from None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -45,6 +52,26 @@ def prepare(config: DictConfig) -> None:
     if settings.enable and mode not in MODES:
         raise BadInput(f"trainer.v1.trainer_mode={mode} is not supported: choose {' or '.join(MODES)}")
     config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}" if settings.enable else mode
+
+
+def prepare_place(config: DictConfig) -> None:
+    """The checks that depend on where the run is: this machine, or a cluster."""
+    from .prompts import check_prompts  # it imports parts of verl that another version may lack
+
+    folder, joined = Path(config.trainer.default_local_dir), cluster.is_joined(config)
+    _refuse(cluster.folder_faults(folder) if joined else machine.hardware_faults(config))
+    require_writable(folder)
+    if not joined:
+        _fork_workers(config)  # the server imports while the prompts are checked
+    check_prompts(config, Settings.parse(plain(config.ballast)))
+    if joined:
+        cluster.drop_local_options(config)
+        _refuse(cluster.node_faults(config, folder))
+
+
+def _refuse(faults: Iterable[str]) -> None:
+    if message := "\n".join(faults):
+        raise BadInput(message)
 
 
 def _fork_workers(config: DictConfig) -> None:

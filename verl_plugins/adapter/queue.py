@@ -42,6 +42,7 @@ class GroupQueue:
         self._running: dict[str, tuple[Draw, int, int]] = {}  # uid: draw, step, group size
         self._tags: dict[str, dict[str, Any]] = {}
         self._draws: tuple[int, Counter[int]] = (0, Counter())  # of each task, in this step
+        self.rows = 0  # in the queue when it was last listed
 
     def submit(self, draws: list[Draw], step: int) -> None:
         if self._draws[0] != step:
@@ -91,14 +92,13 @@ class GroupQueue:
             time.sleep(POLL_S)
             self._check_alive()
             tags = (tq.kv_list(TRAIN) or {}).get(TRAIN, {})
+            self.rows = len(tags)
             done = [uid for uid in self._running if tags.get(uid, {}).get("status") in ("finished", "failure")]
             if len(done) >= (len(self._running) if self._in_waves else 1):
                 return done, tags
             if len(done) > finished:
                 deadline, finished = time.monotonic() + self._patience_s, len(done)
-        raise RunStopped(
-            f"outage: no group finished in {self._patience_s:g} s; a rollout or reward worker has hung"
-        )
+        raise RunStopped(f"outage: no group finished in {self._patience_s:g} s; a rollout or reward worker has hung")
 
 
 def read_rollouts(keys: list[str], partition: str) -> defaultdict[str, list[Rollout]]:
@@ -116,7 +116,7 @@ def read_rollouts(keys: list[str], partition: str) -> defaultdict[str, list[Roll
         extra = getattr(extras[-1], "data", extras[-1])
         verdict = _verdict(float(scores[-1].sum()), extra.get("reward_extra_info") or {})
         episode = json.loads(extra.get(EPISODE_FIELD, "{}"))
-        tokens = sum(int(mask.sum()) for mask in masks)
+        tokens = sum(int(mask.sum()) for mask in masks) - episode.get("shared_tokens", 0)
         groups[sample.split("_")[0]].append(Rollout(verdict, tokens, episode, list(own_keys)))
     return groups
 

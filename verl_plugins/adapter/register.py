@@ -3,16 +3,16 @@
 import os
 import sys
 
-from .. import config
+try:
+    from .. import config
 
-config.register()
+    config.register()
 
-# Never detected: CPU-only actors on a GPU cluster would pick it.
-if os.environ.get("VERL_PLATFORM") == "cpu":
-    try:
+    # Never detected: CPU-only actors on a GPU cluster would pick it.
+    if os.environ.get("VERL_PLATFORM") == "cpu":
         from .cpu import backend
 
         backend.register()
-    except Exception as error:  # verl would hide it, and later fail on an unknown platform
-        print(f"ballast: the CPU back end failed to load: {error!r}", file=sys.stderr)
-        raise
+except Exception as error:  # verl would hide it, and later fail on an unknown recipe or platform
+    print(f"ballast: the plugin failed to load: {error!r}", file=sys.stderr)
+    raise

@@ -27,6 +27,7 @@ class Saver:
             trainer.resume_from_path = str(found[-1]) if found else None
         resuming = trainer.resume_mode == "resume_path"
         self.resumed_state = checkpoints.read_state(Path(trainer.resume_from_path)) if resuming else None
+        checkpoints.remove_unfinished(self._folder)
         self.best = BestPolicy(self._folder, resuming)
         self.pending: Path | None = None
 

@@ -90,7 +90,9 @@ class WorkerStages(_AgentWorker):
 
     async def _run_prompt(self, prompt: dict[str, Any], params: Any, trajectory: dict[str, Any], trace: bool) -> None:
         rollout = self.config.actor_rollout_ref.rollout
-        self.on_group_start(int(prompt.get("__rollout_n__", (rollout.val_kwargs if trajectory["validate"] else rollout).n)))
+        self.on_group_start(
+            int(prompt.get("__rollout_n__", (rollout.val_kwargs if trajectory["validate"] else rollout).n))
+        )
         await super()._run_prompt(prompt, params, trajectory, trace)
 
     async def _run_agent_loop(self, params: Any, trajectory: Any, *, agent_name: str, trace: bool, **row: Any) -> None:

@@ -1,11 +1,15 @@
 """Shadow evaluation: verl's validation, with each rollout's verdict kept."""
 
+import math
+import time
+from collections.abc import Callable
 from typing import Any
 
 import transfer_queue as tq
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
+from ..errors import RunStopped
 from ..run.metrics import outcome_metrics, prefixed
 from ..verifiers import Verdict
 from .queue import POLL_S, read_rollouts
@@ -22,8 +26,28 @@ class ShadowBuffer(ReplayBuffer):
     def __init__(self) -> None:
         super().__init__("sync", {}, None, "drop", {}, poll_interval=4 * POLL_S)
         self.outcomes: list[tuple[str, Verdict]] = []
+        self._check_alive: Callable[[], None] = lambda: None
+        self._patience_s = math.inf
+
+    def watch(self, check_alive: Callable[[], None], patience_s: float) -> None:
+        self._check_alive, self._patience_s = check_alive, patience_s
+
+    def _await(self, partition: str) -> None:
+        """verl's own wait has no end."""
+        left, deadline = math.inf, math.inf
+        while True:
+            self._check_alive()
+            tags = (tq.kv_list(partition) or {}).get(partition, {})
+            if not (running := sum(tag.get("status") in ("pending", "running") for tag in tags.values())):
+                return
+            if running < left:
+                left, deadline = running, time.monotonic() + self._patience_s
+            if time.monotonic() > deadline:
+                raise RunStopped(f"outage: no shadow task finished in {self._patience_s:g} s; a worker has hung")
+            time.sleep(self.poll_interval)
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
+        self._await(partition_id)
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         rollouts = [rollout for group in read_rollouts(batch.keys, partition_id).values() for rollout in group]
         if rollouts:

@@ -20,6 +20,8 @@ from ..errors import BadInput, RunStopped
 from ..report.refresher import ReportRefresher
 from ..routing.ending import Ending
 from ..routing.filling import Pipeline
+from ..run import checkpoints
+from ..run.folder import claim, is_full
 from ..run.supervisor import Supervisor, warn
 from ..settings import Settings
 from . import shadow
@@ -30,6 +32,7 @@ from .queue import GroupQueue, read_text
 from .saving import Saver
 from .seams import Metrics, VerlStages
 from .update import update
+from .watchdog import Watchdog, queue_actors
 
 MIN_SHADOW_TASKS = 100
 PROGRESS = {"success": "ballast/success", "shadow": "ballast/shadow/success", "kl": "ballast/kl"}
@@ -41,6 +44,7 @@ class BallastTrainer(VerlStages):
         self.folder = Path(config.trainer.default_local_dir)
         # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
         config.trainer.v1.trainer_mode = "sync"
+        self._lock = claim(self.folder)
         self.saver = Saver(config)
         super().__init__(config)
         self.replay_buffer = shadow.ShadowBuffer()
@@ -68,6 +72,12 @@ class BallastTrainer(VerlStages):
             self._train_to_the_end()
         except RunStopped as stop:
             supervisor.ending = Ending(*str(stop).split(": ", 1))
+        except Exception as error:
+            if is_full(self.folder, error):
+                raise self._disk_full() from error
+            raise
+        finally:
+            self._watchdog.close()
         self.on_train_end()
         self.finish_dumps()
         supervisor.finish(self.global_steps)
@@ -75,6 +85,12 @@ class BallastTrainer(VerlStages):
         if (ending := supervisor.ending) and ending.cause != "mastered":
             raise RunStopped(f"{ending.cause}: {ending.message}")
         print(f"ballast: {f'mastered: {ending.message}. ' if ending else ''}The run is in {self.folder}")
+
+    def _disk_full(self) -> RunStopped:
+        checkpoints.remove_unfinished(self.folder)
+        kept = checkpoints.complete(self.folder)
+        resume = f"resume from {kept[-1].name}, which is whole" if kept else "start over"
+        return RunStopped(f"disk_full: the disk of {self.folder} is full. Free some space and launch again to {resume}")
 
     def _train_to_the_end(self) -> None:
         trainer = self.config.trainer
@@ -106,9 +122,18 @@ class BallastTrainer(VerlStages):
         self.actor_rollout_wg.set_loss_fn(WorkerLoss.from_config(config, settings))
         self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
         patience_s = 2 * (settings.episode.generation_timeout_s + settings.scoring.timeout_s)
-        in_waves = settings.deterministic and self.pipeline() is None
+        self._watchdog = Watchdog(
+            {
+                "a rollout worker": agent_loop_manager.agent_loop_workers,
+                "a rollout engine": [each.server_handle for each in self.llm_server_manager.get_replicas()],
+                "a reward worker": self.get_reward_handles() or [],
+                "the trajectory queue": queue_actors(),
+            }
+        )
+        self.replay_buffer.watch(self._watchdog.check, patience_s)
+        in_waves, size = settings.deterministic and self.pipeline() is None, config.actor_rollout_ref.rollout.n
         self.queue = GroupQueue(
-            self.train_dataset, self.start_rollouts, config.actor_rollout_ref.rollout.n, patience_s, in_waves
+            self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check
         )
         self.supervisor = Supervisor(
             settings,
@@ -163,7 +188,7 @@ class BallastTrainer(VerlStages):
             self.on_sample_begin()
             filled, found = self.supervisor.fill(self.global_steps)
             self.on_sample_end()
-        metrics.update(found)
+        metrics.update(found, **{"ballast/queued_rows": self.queue.rows})
         if not filled.train:
             return None
         with self.supervisor.timed():

@@ -84,6 +84,18 @@ def build_parser() -> argparse.ArgumentParser:
     sub = command("report", "write the HTML report", recipe=None)
     sub.add_argument("runs", type=Path, nargs="+")
     sub.add_argument("--out", type=Path, help="default: report.html, in the run's folder if there is one run")
+
+    sub = command("submit", "run a recipe as a Ray job, follow its log, and exit with its status", recipe=None)
+    sub.add_argument("--address", required=True, help="the cluster's dashboard, as in http://HEAD:8265")
+    sub.add_argument(
+        "--config-name", required=True, help="a recipe's name, or your own YAML file; key=value overrides it"
+    )
+    sub.add_argument("--config-dir", type=Path, help="a folder of your own configs, inside the working directory")
+    sub.add_argument("--working-dir", type=Path, default=Path(), help="shipped to every node (default: this folder)")
+    sub.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="not shipped; as in .gitignore")
+    sub.add_argument("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for the job")
+    sub.add_argument("--python", default="python", help="the cluster's Python (default: %(default)s)")
+    sub.add_argument("--no-wait", action="store_true", help="return once the job is submitted")
     return parser
 
 

@@ -41,14 +41,22 @@ class Recipe:
             raise BadInput(f"verifier: {str(error).splitlines()[0]}") from None
 
 
-def load_recipe(name: str, overrides: Sequence[str] = (), with_verl: bool = False) -> Recipe:
-    """Without verl's sections, which are most of the work, overrides of them are ignored."""
+def load_recipe(
+    name: str, overrides: Sequence[str] = (), with_verl: bool = False, beside: Path | None = None
+) -> Recipe:
+    """Without verl's sections, which are most of the work, overrides of them are ignored.
+
+    `beside` is a folder of the user's own configs, as Hydra's `--config-dir`.
+    """
     register()
     if not with_verl:
         overrides = [each for each in overrides if not _VERL_ONLY.match(each)]
     folder = _verl_configs() if with_verl else PACKAGE / "conf" / "without_verl"
-    if name.endswith((".yaml", ".yml")):
-        folder, overrides = Path(name).absolute().parent, [f"hydra.searchpath=['file://{folder}']", *overrides]
+    if beside or name.endswith((".yaml", ".yml")):
+        folder, overrides = (
+            (beside or Path(name).parent).absolute(),
+            [f"hydra.searchpath=['file://{folder}']", *overrides],
+        )
     try:
         with initialize_config_dir(str(folder), version_base=None):
             config = compose(Path(name).name, list(overrides))

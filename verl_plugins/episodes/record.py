@@ -22,10 +22,11 @@ class Episode:
     log_probs: list[float] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     turns: int = 0
-    ending: str = ""  # closed, stage_passed, turn_limit, token_limit or outage
+    ending: str = ""  # closed, stage_passed, doomed, stuck, turn_limit, token_limit or outage
     outage: str | None = None
     counters: Counter[str] = field(default_factory=Counter)
     unknown_tools: list[str] = field(default_factory=list)
+    refused_calls: int = 0  # malformed, so the sandbox never saw them
 
     def add_generated(self, token_ids: list[int], log_probs: list[float], calls: list[tuple[int, int]]) -> None:
         offset, cursor = len(self.response_ids), 0

@@ -4,8 +4,9 @@ import asyncio
 
 from ..errors import Outage
 from ..sandbox import Domain, Sandbox, Ticket
-from ..settings import EpisodeSettings
+from ..settings import EpisodeSettings, ThriftSettings
 from ..verifiers import Attempt
+from .early_end import is_doomed, wasted_calls
 from .protocols import Codec, Generate, Message, ParsedCall, Turn
 from .record import Episode
 
@@ -15,20 +16,28 @@ class EpisodeRunner:
         self.domain, self.codec, self.settings = domain, codec, settings
         self.max_response_tokens = max_response_tokens
 
-    async def run(self, ticket: Ticket, generate: Generate, stage: int | None = None) -> tuple[Episode, Attempt]:
+    async def run(
+        self, ticket: Ticket, generate: Generate, stage: int | None = None, thrift: ThriftSettings | None = None
+    ) -> tuple[Episode, Attempt]:
         """With a `stage`, the episode ends as soon as that stage's checks pass or its turns are used up."""
         messages = self.domain.opening_messages(ticket)
         episode = Episode(self.codec.encode_prompt(messages), messages)
         sandbox = Sandbox(self.domain, ticket, self.settings.tool_timeout_s)
         try:
             async with sandbox:
-                episode.ending = await self._play(episode, sandbox, ticket, generate, stage)
+                episode.ending = await self._play(episode, sandbox, ticket, generate, stage, thrift or ThriftSettings())
         except Outage as outage:
             episode.ending, episode.outage = "outage", str(outage)
         return episode, sandbox.attempt(stage, episode.messages)
 
     async def _play(
-        self, episode: Episode, sandbox: Sandbox, ticket: Ticket, generate: Generate, stage: int | None
+        self,
+        episode: Episode,
+        sandbox: Sandbox,
+        ticket: Ticket,
+        generate: Generate,
+        stage: int | None,
+        thrift: ThriftSettings,
     ) -> str:
         max_turns = self.settings.max_turns
         goal = None
@@ -39,14 +48,19 @@ class EpisodeRunner:
             turn = await self._take_turn(episode, generate)
             if not turn.complete:
                 return "token_limit"
+            logged = len(sandbox.log)
             observations = await self._act(episode, sandbox, turn)
             episode.messages += observations
             if sandbox.ended:
                 return "closed"
+            if thrift.end_doomed and any(call.wrote for call in sandbox.log[logged:]) and is_doomed(sandbox, ticket):
+                return "doomed"
             if goal is not None:
                 attempt = sandbox.attempt()
                 if all(check.passes(attempt) for check in goal):
                     return "stage_passed"
+            if thrift.max_wasted_calls and wasted_calls(sandbox) + episode.refused_calls >= thrift.max_wasted_calls:
+                return "stuck"
             if episode.turns >= max_turns:
                 return "turn_limit"
             observed = self.codec.encode_observations(episode.response_ids[-1], observations)
@@ -85,6 +99,7 @@ class EpisodeRunner:
             episode.counters["bad_calls"] += 1
             return {"error": f"not run: at most {self.settings.max_calls_per_turn} calls in one turn"}
         if call.error:
+            episode.refused_calls += 1
             episode.counters["bad_calls"] += 1
             return {"error": call.error}
         if call.name not in self.domain.tools:

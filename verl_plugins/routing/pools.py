@@ -61,12 +61,12 @@ class Pools:
         return (taught + PRIOR_GROUPS * of_kind) / (groups + PRIOR_GROUPS)
 
 
-def draw_weights(sizes: np.ndarray, yields: np.ndarray, explore: float) -> np.ndarray:
-    """In proportion to yield, with an even share for every kind so that none starves.
+def draw_weights(sizes: np.ndarray, yields: np.ndarray, explore: float, focus: float = 1.0) -> np.ndarray:
+    """In proportion to yield, to the power `focus`, with an even share for every kind so that none starves.
 
     The square root of a pool's size keeps a handful of good tasks from being drawn every step.
     """
     breadth = np.sqrt(sizes)
-    by_yield = breadth * yields
+    by_yield = breadth * yields**focus
     even = breadth / np.maximum(breadth.sum(1, keepdims=True), 1e-12)
     return (1 - explore) * by_yield / by_yield.sum() + explore * even / even.sum()

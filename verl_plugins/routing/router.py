@@ -66,7 +66,7 @@ class Router:
 
     def expected_yield(self) -> float:
         sizes, yields = self._open_sizes(), self.pools.yields()
-        return float((draw_weights(sizes, yields, self.settings.explore) * yields).sum()) if sizes.any() else 1.0
+        return float((self._weights(sizes, yields) * yields).sum()) if sizes.any() else 1.0
 
     def would_draw(self, task: int) -> bool:
         waiting = self.ledger.status[task] == Status.MISSING_TOOL or self.ledger.due[task] > self.step
@@ -160,11 +160,14 @@ class Router:
         yields = self.pools.yields()
         chances = yields.ravel().tolist()
         while len(draws) < count and (sizes := self._open_sizes()).any():
-            weights = draw_weights(sizes, yields, self.settings.explore).ravel().tolist()
+            weights = self._weights(sizes, yields).ravel().tolist()
             for pool in self.rng.choices(range(len(weights)), weights, k=count - len(draws)):
                 if self.pools.members[pool]:
                     draws.append(self._drawn(self.pools.take(pool, self.rng), chances[pool], pool))
         return draws
+
+    def _weights(self, sizes: np.ndarray, yields: np.ndarray) -> np.ndarray:
+        return draw_weights(sizes, yields, self.settings.explore, self.settings.focus)
 
     def _open_sizes(self) -> np.ndarray:
         sizes = self.pools.sizes()

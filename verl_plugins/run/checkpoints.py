@@ -1,6 +1,7 @@
 """Ballast's state inside verl's checkpoints. Writing it is what commits a checkpoint."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,35 @@ def begin(run: Path, step: int) -> Path:
 
 def commit(checkpoint: Path, state: dict[str, Any], keep: int | None) -> None:
     step = step_of(checkpoint)
+    for file in (*checkpoint.rglob("*"), *checkpoint.parent.glob("*.jsonl")):
+        _flush(file)  # or a power cut could keep the commit and lose what it vouches for
     write_whole(checkpoint / STATE, [json.dumps({"version": STATE_VERSION, **state})])
     write_whole(checkpoint.parent / TRACKER, [str(step)])
     earlier = [each for each in complete(checkpoint.parent) if step_of(each) <= step]
     for old in earlier[:-keep] if keep else ():
         if (old / STATE).exists():
-            (old / STATE).unlink()  # first, so that a half-deleted folder is never chosen
-            shutil.rmtree(old)
+            _remove(old)
+
+
+def remove_unfinished(run: Path) -> None:
+    """They can never be resumed from, and each is as large as a whole one."""
+    for marker in list(run.glob(f"global_step_*/{STATE.parent}")):
+        if not (marker / STATE.name).exists():
+            _remove(marker.parent)
+
+
+def _remove(checkpoint: Path) -> None:
+    """Ballast's folder goes last: without it, what is left would pass for a stock verl checkpoint."""
+    (checkpoint / STATE).unlink(missing_ok=True)
+    for part in set(checkpoint.iterdir()) - {(checkpoint / STATE).parent}:
+        shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
+    shutil.rmtree(checkpoint)
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def complete(run: Path) -> list[Path]:

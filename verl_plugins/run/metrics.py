@@ -112,6 +112,10 @@ def _episode_metrics(episodes: Sequence[dict[str, Any]]) -> dict[str, float]:
         for name in ("bad_calls", "truncated_results")
     }
     metrics["cut_off"] = sum(episode["ending"] in ("turn_limit", "token_limit") for episode in episodes)
+    metrics["ended_early"] = sum(episode["ending"] in ("doomed", "stuck") for episode in episodes)
+    metrics["shared_tokens"] = sum(episode.get("shared_tokens", 0) for episode in episodes)
+    if prefills := [episode["prefill_tokens"] for episode in episodes if "prefill_tokens" in episode]:
+        metrics["prefill_tokens"] = sum(prefills)
     calls = Counter(name for episode in episodes for name in episode["tools"])
     metrics["action_entropy"] = action_entropy(calls)
     metrics |= {f"top_tool/{name}": count / calls.total() for name, count in calls.most_common(1)}

@@ -46,24 +46,34 @@ class Decoder:
     @torch.inference_mode()
     def decode(self, requests: list[Request], interrupted: Callable[[], bool] = lambda: False) -> None:
         """Extend each request until it is finished, or until `interrupted()`."""
-        logits, pasts = self._prefill(requests)
+        logits, pasts, row_of = self._prefill(requests)
         cache, attention_mask = self._batched(pasts)
         while True:
-            choose_tokens(logits, requests)
-            stopped = [row for row, request in enumerate(requests) if request.token_ids[-1] in request.stop_ids]
-            for row, past in zip(stopped, _unbatched(cache, attention_mask, stopped), strict=True):
-                self.turns.add(requests[row].prompt + requests[row].token_ids[:-1], past)
-            live = [row for row, request in enumerate(requests) if not request.finished]
-            if not live or interrupted():
+            choose_tokens(logits[row_of], requests)
+            placed = list(zip(row_of, requests, strict=True))
+            stopped = {row: request for row, request in placed if request.token_ids[-1] in request.stop_ids}
+            for request, past in zip(stopped.values(), _unbatched(cache, attention_mask, stopped), strict=True):
+                self.turns.add(request.prompt + request.token_ids[:-1], past)
+            # Siblings share a row of the batch for as long as they draw the same tokens.
+            branches: dict[tuple[int, int], int] = {}
+            requests = [request for request in requests if not request.finished]
+            row_of = [
+                branches.setdefault((row, request.token_ids[-1]), len(branches))
+                for row, request in placed
+                if not request.finished
+            ]
+            if not requests or interrupted():
                 return
-            if len(live) < len(requests):
-                rows = torch.tensor(live, device=attention_mask.device)
-                cache.batch_select_indices(rows)
-                requests, attention_mask = [requests[row] for row in live], attention_mask[rows]
-            logits, attention_mask = self._forward([each.token_ids[-1:] for each in requests], cache, attention_mask)
+            if (rows := [row for row, _ in branches]) != list(range(len(attention_mask))):
+                cache.batch_select_indices(attention_mask.new_tensor(rows))
+                attention_mask = attention_mask[rows]
+            logits, attention_mask = self._forward([[token] for _, token in branches], cache, attention_mask)
 
-    def _prefill(self, requests: list[Request]) -> tuple[Tensor, list[Tensor]]:
-        """Each distinct prompt once, beside others with about as many new tokens, so that little is padding."""
+    def _prefill(self, requests: list[Request]) -> tuple[Tensor, list[Tensor], list[int]]:
+        """Logits, keys and values of each distinct prompt, and each request's row among them.
+
+        A prompt runs beside others with about as many new tokens, so that little is padding.
+        """
         distinct = {tuple(request.prompt): request for request in requests}
         alike: defaultdict[int, list[tuple[Request, Tensor | None]]] = defaultdict(list)
         for request in distinct.values():
@@ -75,10 +85,11 @@ class Decoder:
         for rows in alike.values():
             cache, mask = self._batched([past for _, past in rows])
             logits, mask = self._forward([each.prompt[-each.prefill_tokens :] for each, _ in rows], cache, mask)
-            for (request, _), *results in zip(rows, logits, _unbatched(cache, mask, range(len(rows))), strict=True):
-                done[tuple(request.prompt)] = (results[0], results[1])
-        found = [done[tuple(request.prompt)] for request in requests]
-        return torch.stack([logits for logits, _ in found]), [past for _, past in found]
+            results = zip(logits, _unbatched(cache, mask, range(len(rows))), strict=True)
+            done.update(zip((tuple(request.prompt) for request, _ in rows), results, strict=True))
+        row_of = {prompt: row for row, prompt in enumerate(distinct)}
+        last_logits, pasts = zip(*map(done.__getitem__, distinct), strict=True)
+        return torch.stack(last_logits), list(pasts), [row_of[tuple(request.prompt)] for request in requests]
 
     def _forward(self, fresh: list[list[int]], cache: Any, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
         """The last logits and the new mask. Each row is [padding, cached tokens, padding, new tokens]."""

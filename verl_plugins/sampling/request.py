@@ -20,6 +20,7 @@ class Request:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     prefill_tokens: int = 0  # of the prompt, that neither an earlier turn nor a sibling had computed
+    logit_bias: dict[int, float] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
@@ -31,6 +32,9 @@ def choose_tokens(logits: Tensor, requests: list[Request]) -> None:
     temperature = torch.tensor([request.temperature for request in requests])
     greedy = temperature == 0
     scaled = logits.float().cpu() / temperature.masked_fill(greedy, 1.0)[:, None]
+    for row, request in enumerate(requests):
+        for token, bias in request.logit_bias.items():
+            scaled[row, token] += bias / (request.temperature or 1.0)
     if any(request.top_p < 1 or request.top_k > 0 for request in requests):
         scaled = _truncated(scaled, requests)
     log_probs = scaled.log_softmax(-1)

@@ -1,4 +1,7 @@
-"""verl's FSDP engines on one CPU rank, unsharded and in float32. Loaded through `model.external_lib`."""
+"""verl's FSDP engines on CPUs, in float32: unsharded on one rank, FSDP2 over gloo on more.
+
+Loaded through `model.external_lib`.
+"""
 
 import copy
 import itertools
@@ -7,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers import AttentionInterface, AutoModelForTokenClassification
 from verl.utils import tensordict_utils as tu
+from verl.utils.fsdp_utils import apply_fsdp2
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
 
@@ -37,13 +42,14 @@ AttentionInterface.register(PACKED_ATTENTION, packed_attention)
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuEngine(FSDPEngineWithLMHead):
     def _build_fsdp_module(self, module: Any) -> Any:
-        if torch.distributed.get_world_size() != 1 or not self.use_remove_padding:
-            raise BadInput(
-                "the CPU engine needs one rank (trainer.n_gpus_per_node=1) and model.use_remove_padding=true"
-            )
-        torch.set_num_threads(min(len(os.sched_getaffinity(0)), MAX_THREADS))  # Ray gives an actor one
+        ranks = torch.distributed.get_world_size()
+        if not self.use_remove_padding or (ranks > 1 and hasattr(module, "peft_config")):
+            raise BadInput("the CPU engine needs model.use_remove_padding=true, and with LoRA one rank")
+        torch.set_num_threads(min(max(len(os.sched_getaffinity(0)) // ranks, 1), MAX_THREADS))  # Ray gives an actor one
         self._autocast_dtype = torch.float32
         module.set_attn_implementation(PACKED_ATTENTION)
+        if ranks > 1 and not self.engine_config.forward_only:
+            apply_fsdp2(module, {"mesh": self.device_mesh}, self.engine_config)
         return module
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
@@ -61,7 +67,8 @@ class CpuEngine(FSDPEngineWithLMHead):
     def get_per_tensor_param(self, *_: Any, **__: Any) -> tuple[Any, None]:
         """The rollout engine serves plain weights, so an adapter is merged into a copy."""
         module = copy.deepcopy(self.module).merge_and_unload() if hasattr(self.module, "peft_config") else self.module
-        return module.state_dict().items(), None
+        weights = module.state_dict().items()
+        return [(name, each.full_tensor() if isinstance(each, DTensor) else each) for name, each in weights], None
 
 
 @EngineRegistry.register(model_type="value_model", backend=["fsdp", "fsdp2"], device="cpu")

@@ -16,5 +16,7 @@ if __name__ == "__main__":
         except OSError:  # another node, or the server has gone
             os.execv(sys.executable, [sys.executable, *command])
         socket.send_fds(server, [b"\n"], [0, 1, 2])
-        server.sendall(json.dumps({"command": command, "folder": os.getcwd(), "env": dict(os.environ)}).encode() + b"\n")
+        server.sendall(
+            json.dumps({"command": command, "folder": os.getcwd(), "env": dict(os.environ)}).encode() + b"\n"
+        )
         server.recv(1)

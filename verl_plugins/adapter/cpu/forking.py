@@ -107,6 +107,7 @@ def _main() -> None:
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # the workers' collections skip all this, and its pages stay shared
+    gc.set_threshold(50_000)
     gc.enable()
     if request := serve(listener):
         _become_worker(**request)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import ray
+import torch
 from transformers import AutoTokenizer
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
@@ -18,7 +19,9 @@ class CpuReplica(RolloutReplica):
         config, path = self.config, self.model_config.path
         stop_ids = [AutoTokenizer.from_pretrained(self.model_config.tokenizer_path or path).eos_token_id]
         faults = CpuSettings(**plain(config.custom or {}))
-        actor = ray.remote(CpuServer).options(name=SERVER_NAME, num_cpus=0, max_concurrency=self.max_concurrency)
+        # verl starts a replica for each rank. They share one engine, since they share the cores.
+        options = {"name": SERVER_NAME, "get_if_exists": True, "num_cpus": 0, "max_concurrency": self.max_concurrency}
+        actor = ray.remote(CpuServer).options(**options)
         server = actor.remote(path, stop_ids, config.response_length, config.max_num_seqs, config.seed, faults)
         self.servers, self._server_handle, self._server_address = [server], server, SERVER_NAME
 
@@ -27,6 +30,8 @@ class WeightSender(BaseRollout):
     """The rollout engine's stand-in inside the training worker."""
 
     async def update_weights(self, weights: Any, global_steps: int | None = None, **_: Any) -> None:
+        if torch.distributed.get_rank():
+            return
         arrays = {name: tensor.detach().float().numpy() for name, tensor in weights}
         await ray.get_actor(SERVER_NAME).load_weights.remote(arrays, global_steps or 0)
 

@@ -45,6 +45,7 @@ class CpuServer:
             temperature=float(params.get("temperature", 1.0)),
             top_p=float(params.get("top_p", 1.0)),
             top_k=params.get("top_k", 0),
+            logit_bias=params.get("logit_bias") or {},
             # The prompt's length is mixed in so that a generation that resumes after a pause does not repeat its draws.
             rng=random.Random(f"{params.get('seed', self._seeds.random())}/{len(prompt_ids)}"),
         )
@@ -56,7 +57,8 @@ class CpuServer:
             token_ids=request.token_ids,
             log_probs=request.log_probs if params.get("logprobs") else None,
             stop_reason="completed" if request.finished else "aborted",
-            extra_fields=dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), self._version),
+            extra_fields=dict.fromkeys(("global_steps", "min_global_steps", "max_global_steps"), self._version)
+            | {"num_cached_tokens": len(prompt_ids) - request.prefill_tokens},
         )
 
     async def generate_bundle(self, bundle: list[tuple[list[int], dict[str, Any]]]) -> list[TokenOutput]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import transfer_queue as tq
 from omegaconf import OmegaConf
+from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
-from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from ..agent_loop import AGENT_NAME, DRAW_COLUMN, EpisodeLoop
 from ..seams import WorkerStages
 
-STORE_EVERY_S = 0.2
+STORE_EVERY_S = 1.0
 STORED_COLUMNS = ("uid", "data_source", "reward_model")  # what verl reads back of a data set's row
 
 
@@ -74,4 +74,16 @@ class BundlingWorker(WorkerStages):
         unstored, self._unstored, self._storing = self._unstored, {}, None
         for partition, rows in unstored.items():
             keys, fields, tags = map(list, zip(*rows, strict=True))
-            await tq.async_kv_batch_put(keys, partition, list_of_dict_to_tensordict(fields), tags)
+            await tq.async_kv_batch_put(keys, partition, _columns(fields), tags)
+
+
+def _columns(rows: list[dict[str, Any]]) -> TensorDict:
+    """Strided, where verl's are jagged: the queue takes a column apart again, and for those it does so in Python."""
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return TensorDict(
+        {
+            name: torch.nested.as_nested_tensor(each) if torch.is_tensor(each[0]) else NonTensorStack(*each)
+            for name, each in columns.items()
+        },
+        batch_size=len(rows),
+    )
