@@ -16,6 +16,7 @@ STEPS = 6
 OVERRIDES = (
     *SMALL,
     "ballast.deterministic=true",
+    "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     "ballast.kl.beta=0.05",
     "ballast.kl.target=0.002",
     "ballast.router.first_interval=2",

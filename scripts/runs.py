@@ -16,6 +16,7 @@ import psutil
 from verl_plugins.run.logs import GROUPS, METRICS, read_log
 
 SCRIPTS = Path(__file__).parent.resolve()
+MAIN_PPO = (sys.executable, "-m", "verl.trainer.main_ppo")
 SMALL = (
     "data.train_batch_size=8",
     "actor_rollout_ref.actor.ppo_mini_batch_size=4",
@@ -28,7 +29,12 @@ class Training:
     """One launch, which resumes if `folder` holds a run. Leaving the `with` block ends all that is left of it."""
 
     def __init__(
-        self, folder: Path, overrides: Iterable[str], env: Mapping[str, str] | None = None, log: Path | None = None
+        self,
+        folder: Path,
+        overrides: Iterable[str],
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        launcher: Iterable[str] = MAIN_PPO,
     ) -> None:
         self.folder = folder.absolute()
         self.log = log or self.folder / "train.log"
@@ -36,7 +42,7 @@ class Training:
         self._ray_folder = tempfile.mkdtemp(prefix="ray")  # its processes inherit this name, which marks them
         path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": path, **(env or {})}
-        command = [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "aftersales_cpu", *overrides]
+        command = [*launcher, "--config-name", "aftersales_cpu", *overrides]
         self.started = time.time()
         with self.log.open("a") as output:
             self.launcher = subprocess.Popen(

@@ -42,6 +42,7 @@ def config_of(*overrides, recipe="aftersales_cpu"):
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [(recipe, ()) for recipe in RECIPES]
+    + [(r, (f"+gpus={path.stem}",)) for r in ("aftersales", "math") for path in sorted((CONF / "gpus").glob("*.yaml"))]
     + [(r, (option,)) for r in ("aftersales", "aftersales_cpu") for option in OPTIONS],
 )
 def test_every_shipped_config_composes_and_passes_verls_validation(recipe, overrides):
@@ -124,10 +125,19 @@ PRIVATE = {
 }
 
 
-def test_the_private_names_of_verls_trainer_are_as_ballast_expects():
-    assert set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", inspect.getsource(seams))) == set(PRIVATE)
-    for name, parameters in PRIVATE.items():
-        assert list(inspect.signature(getattr(PPOTrainer, name)).parameters)[1:] == parameters.split()
+PRIVATE_OF_WORKER = {
+    "_run_prompt": "prompt sampling_params trajectory trace",
+    "_run_agent_loop": "sampling_params trajectory agent_name trace kwargs",
+    "_compute_score": "outputs kwargs",
+}
+
+
+def test_the_private_names_of_verls_trainer_and_agent_worker_are_as_ballast_expects():
+    assert set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", inspect.getsource(seams))) == {*PRIVATE, *PRIVATE_OF_WORKER}
+    for owner, names in ((PPOTrainer, PRIVATE), (seams.WorkerStages.__base__, PRIVATE_OF_WORKER)):
+        for name, parameters in names.items():
+            found = [each for each in inspect.signature(getattr(owner, name)).parameters if each != "_ray_trace_ctx"]
+            assert found[1:] == parameters.split()
 
 
 def test_the_cpu_back_ends_private_seams(tmp_path):

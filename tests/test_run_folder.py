@@ -8,6 +8,7 @@ from verl_plugins.errors import BadInput
 from verl_plugins.evaluation import summarise
 from verl_plugins.files import write_whole
 from verl_plugins.run import checkpoints
+from verl_plugins.run.folder import claim, is_full
 from verl_plugins.run.logs import StepLog, read_log
 from verl_plugins.run.metrics import action_entropy
 from verl_plugins.verifiers import Verdict
@@ -71,3 +72,23 @@ def test_evaluation_figures():
     assert (report["pass@1"], report["pass^2"], report["cost"], report["unscorable"]) == (0.5, 0.5, 2, 1)
     assert report["kinds"]["a"]["pass@1"] == 0.75
     assert report["intervals"]["pass^2"] == pytest.approx((0.095, 0.905), abs=1e-3)
+
+
+def test_unfinished_checkpoints_are_removed_and_no_others(tmp_path):
+    checkpoints.commit(checkpoints.begin(tmp_path, 2), {}, keep=None)
+    (checkpoints.begin(tmp_path, 4) / "actor").mkdir()
+    (tmp_path / "global_step_1").mkdir()  # stock verl's
+    checkpoints.remove_unfinished(tmp_path)
+    assert sorted(each.name for each in tmp_path.glob("global*")) == ["global_step_1", "global_step_2"]
+
+
+def test_a_folder_has_one_writer(tmp_path):
+    with claim(tmp_path), pytest.raises(BadInput, match="another run is writing"):
+        claim(tmp_path, patience_s=0)
+    claim(tmp_path, patience_s=0).close()
+
+
+def test_a_full_disk_is_told_from_other_errors(tmp_path):
+    with pytest.raises(OSError) as full, open("/dev/full", "wb", buffering=0) as file:
+        file.write(b"x")
+    assert is_full(tmp_path, RuntimeError(f"wrapped: {full.value}")) and not is_full(tmp_path, OSError("other"))

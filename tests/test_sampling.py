@@ -84,3 +84,12 @@ def test_a_pause_cuts_a_generation_short_and_holds_the_next(model):
         assert held.finished
 
     asyncio.run(scenario())
+
+
+def test_siblings_share_their_prefill_and_each_draws_what_it_would_alone(model):
+    siblings, decoder = [request([5, 6, 7], seed, temperature=0.3) for seed in range(12)], Decoder(model)
+    decoder.decode(siblings)
+    assert decoder.prefill_tokens == 3 and len({tuple(each.token_ids) for each in siblings}) > 1
+    for seed, each in enumerate(siblings):
+        Decoder(model).decode([alone := request([5, 6, 7], seed, temperature=0.3)])
+        assert alone.token_ids == each.token_ids

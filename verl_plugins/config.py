@@ -36,5 +36,5 @@ def plain(node: Any) -> Any:
 
 def _trainer_name(mode: str) -> str:
     """Importing the trainer when its name is read keeps other runs free of it, and shows its import errors."""
-    importlib.import_module("verl_plugins.adapter.trainer")
+    importlib.import_module(f"verl_plugins.adapter.{mode if mode == 'difficulty_pools' else 'trainer'}")
     return f"ballast_{mode}"

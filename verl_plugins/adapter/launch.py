@@ -18,6 +18,7 @@ from . import cluster, machine
 from .cpu import forking
 
 MODES = ("sync", "colocate_async")
+POOLS = "difficulty_pools"
 
 
 class Launch(Callback):
@@ -51,7 +52,7 @@ def prepare(config: DictConfig) -> None:
     mode = config.trainer.v1.trainer_mode
     if settings.enable and mode not in MODES:
         raise BadInput(f"trainer.v1.trainer_mode={mode} is not supported: choose {' or '.join(MODES)}")
-    config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}" if settings.enable else mode
+    config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}" if settings.enable or mode == POOLS else mode
 
 
 def prepare_place(config: DictConfig) -> None:

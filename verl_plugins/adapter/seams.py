@@ -10,13 +10,17 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 Metrics = dict[str, Any]
 
 
-class VerlStages(PPOTrainer):
-    """verl's stages under public names, and hooks for the two that Ballast changes."""
-
-    mini_batches = 1  # how many the next batch will be cut into
+class StockStages(PPOTrainer):
+    """Changes nothing in verl's trainer."""
 
     def start_rollouts(self, prompts: Any) -> None:
         self._submit_batch_to_rollout(prompts)
+
+
+class VerlStages(StockStages):
+    """verl's stages under public names, and hooks for the two that Ballast changes."""
+
+    mini_batches = 1  # how many the next batch will be cut into
 
     def pad_and_balance(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         return self._balance_batch(batch, metrics=metrics)

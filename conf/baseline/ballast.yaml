@@ -1,0 +1,3 @@
+# @package _global_
+# The recipe as it is.
+ballast: {enable: true}

@@ -1,0 +1,4 @@
+# @package _global_
+# Ballast without the curriculum.
+ballast:
+  router: {stages: false}

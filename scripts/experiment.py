@@ -1,0 +1,108 @@
+"""One metered training run of an experiment. Ballast's trainer and verl's own are measured by the same means."""
+
+import functools
+import importlib.util
+import json
+import shlex
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from runs import SCRIPTS, Training
+
+from verl_plugins.adapter.cpu import forking
+from verl_plugins.cli.recipe import load_recipe
+from verl_plugins.files import write_whole
+from verl_plugins.recipes.aftersales.tickets import KINDS
+from verl_plugins.run.logs import read_log
+
+SUCCESS = 0.9
+METER, DUMPS, RESULT = "meter.jsonl", "shadow", "curve.json"
+RUNNABLE = [kind for kind in KINDS if kind != "warranty_repair"]
+COMMON = (
+    f"ballast.tickets.kinds=[{','.join(RUNNABLE)}]",
+    "ballast.tickets.shadow=400",
+    "ballast.monitors.report_every_s=1e9",
+    "trainer.logger=[file]",
+    "trainer.val_before_train=false",
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A shadow evaluation, and what training had cost by then. Start-up and evaluations are in no figure."""
+
+    step: int
+    tokens: int
+    prefill_tokens: int
+    episode_tokens: int  # what the same episodes would have cost with no turn shared
+    seconds: float
+    success: float
+
+
+def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: float, target: float) -> list[Point]:
+    """Trains until an evaluation reaches the target or passes the budget. An interrupted run resumes."""
+    folder = folder.absolute()
+    plan = [*COMMON, f"trainer.total_training_steps={steps}", f"ballast.shadow.every={every}", *overrides]
+    if (folder / RESULT).exists():
+        saved = json.loads((folder / RESULT).read_text())
+        if saved["overrides"] != plan:
+            raise SystemExit(f"{folder} was run with other settings: remove it, or set --out")
+        points = [Point(**each) for each in saved["points"]]
+        if ends := [n for n, each in enumerate(points) if _ends(each, steps, budget, target)]:
+            return points[: ends[0] + 1]
+    files = [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
+    log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
+    launcher, forked = _warm_launcher()
+    with Training(folder, [*plan, *files, f"trainer.save_freq={every}", *forked], log, launcher=launcher) as training:
+        while training.launcher.poll() is None:
+            time.sleep(2)
+            if (points := curve(folder)) and _ends(points[-1], steps, budget, target):
+                time.sleep(1)  # for the checkpoint's commit
+                break
+    points = curve(folder)
+    if not (points and (_ends(points[-1], steps, budget, target) or (folder / "ending.json").exists())):
+        raise SystemExit(f"the run failed: see {training.log}")
+    write_whole(folder / RESULT, [json.dumps({"overrides": plan, "points": [asdict(each) for each in points]})])
+    return points
+
+
+def logged_steps(folder: Path) -> dict[int, dict[str, Any]]:
+    """A step that was run again after a resume counts once."""
+    rows = (row for launch in sorted(folder.glob("launch_*.jsonl")) for row in read_log(launch))
+    return {row["step"]: row["data"] for row in rows if row["step"]}
+
+
+def curve(folder: Path) -> list[Point]:
+    metered = {row["step"]: row for row in read_log(folder / METER) if row["generated"]}
+    points, tokens, prefill, shared, seconds = [], 0, 0, 0, 0.0
+    for step, data in sorted(logged_steps(folder).items()):
+        tokens += metered.get(step, {}).get("generated", 0)
+        prefill += metered.get(step, {}).get("prefill", 0)
+        shared += data.get("ballast/shared_tokens", 0)
+        seconds += data["timing_s/step"] - data.get("timing_s/save_checkpoint", 0)
+        scores = [row["score"] for row in read_log(folder / DUMPS / f"{step}.jsonl")]
+        if "timing_s/testing" in data and len(scores) == _shadow_size():
+            points.append(Point(step, tokens, prefill, tokens + shared, seconds, fmean(s >= SUCCESS for s in scores)))
+    return points
+
+
+def _ends(point: Point, steps: int, budget: float, target: float) -> bool:
+    return point.success >= target or point.tokens >= budget or point.step >= steps
+
+
+def _shadow_size() -> int:
+    return 400 * len(RUNNABLE) // len(KINDS)
+
+
+@functools.cache
+def _warm_launcher() -> tuple[list[str], list[str]]:
+    """verl's `main_ppo`, forked like its workers, so that dozens of runs import verl once between them."""
+    runtime = load_recipe("aftersales_cpu", with_verl=True).config.ray_kwargs.ray_init.runtime_env
+    executable, verl = forking.start({**runtime.env_vars, "PYTHONPATH": str(SCRIPTS)}), importlib.util.find_spec("verl")
+    assert executable and verl and verl.origin
+    command = [*shlex.split(executable), str(Path(verl.origin).parent / "trainer" / "main_ppo.py")]
+    return command, [f'+ray_kwargs.ray_init.runtime_env.py_executable="{executable}"']

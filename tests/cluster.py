@@ -1,0 +1,59 @@
+"""A real Ray cluster on loopback: a head and further nodes, each a `ray start` that is ended by its process id."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from ray.util.state import list_actors, list_nodes
+
+BIN = Path(sys.executable).parent
+LOOPBACK = "127.0.0.1"
+
+
+def free_port():
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Cluster:
+    def __init__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="ray"))
+        self._port, dashboard = free_port(), free_port()
+        self.address, self._nodes = f"http://{LOOPBACK}:{dashboard}", []
+        self._head = ("--head", f"--port={self._port}", f"--dashboard-port={dashboard}", "--disable-usage-stats")
+
+    def add_node(self, **env):
+        joining = (f"--address={LOOPBACK}:{self._port}",) if self._nodes else self._head
+        resources = ("--num-cpus=8", "--num-gpus=1", "--object-store-memory=300000000")
+        ports = (f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0")
+        env |= {"RAY_TMPDIR": str(self._folder), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        env |= {"PATH": f"{BIN}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
+        address = f"--node-ip-address=127.0.0.{len(self._nodes) + 2}"  # Ray swaps 127.0.0.1 for an outside address
+        with (self._folder / "nodes.log").open("a") as log:
+            command = [BIN / "ray", "start", "--block", address, *joining, *resources, *ports]
+            self._nodes.append(psutil.Popen(command, env=os.environ | env, stdout=log, stderr=subprocess.STDOUT))
+        deadline = time.monotonic() + 120
+        while len(self.nodes()) < len(self._nodes):
+            assert time.monotonic() < deadline, (self._folder / "nodes.log").read_text()
+            time.sleep(0.5)
+
+    def nodes(self):
+        with contextlib.suppress(Exception):  # the dashboard is still starting
+            return list_nodes(self.address, timeout=5)
+        return []
+
+    def actors(self):
+        return list_actors(self.address, limit=1000)
+
+    def close(self):
+        for process in [each for node in self._nodes for each in (*node.children(recursive=True), node)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,109 @@
+"""Real runs that are killed, starved or spread over a cluster."""
+
+import json
+import subprocess
+from collections import Counter
+
+import fault_kills
+import fault_stops
+import flaky
+import pytest
+from cluster import BIN, Cluster
+from runs import groups_of, steps_of, train
+
+from verl_plugins.run import checkpoints
+
+pytestmark = pytest.mark.training
+
+VERIFIER = """
+from helper import NAME
+from verl_plugins.verifiers import StateVerifier
+
+class Mine(StateVerifier):
+    def verify(self, attempt):
+        verdict = super().verify(attempt)
+        verdict.metrics[NAME] = 1.0
+        return verdict
+"""
+RECIPE = """
+defaults: [aftersales_cpu, _self_]
+verifier: {_target_: "mine.py:Mine"}
+trainer: {nnodes: 2}
+actor_rollout_ref:
+  actor: {ppo_max_token_len_per_gpu: 432}  # several micro-batches on each rank
+"""
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    train(run, fault_kills.OVERRIDES)
+    return run
+
+
+def test_a_run_killed_while_it_saves_resumes_to_the_same_routes_beta_and_weights(unbroken, tmp_path):
+    left = fault_kills.kill_and_resume(tmp_path, "optimizer_half_saved")
+    assert "whole ['global_step_2'], unfinished ['global_step_4']" in left
+    assert fault_kills.differences(tmp_path, unbroken) == []
+    assert len({step["ballast/beta"] for step in steps_of(unbroken)}) > 1
+
+
+def test_failing_episodes_are_counted_and_a_dead_worker_ends_the_run_cleanly(tmp_path):
+    stop = fault_stops.STOPS["rollout_worker"]
+    assert fault_stops.provoke(tmp_path / "run", stop, tmp_path / "log", flaky.OVERRIDES, after=4)[1] == []
+    steps = steps_of(tmp_path / "run")[:4]
+    rewards = [reward for group in groups_of(tmp_path / "run") if group["step"] <= 4 for reward in group["rewards"]]
+    assert sum(step["ballast/unscorable"] for step in steps) == rewards.count(None) > 0
+    assert any(step.get("actor/grad_norm", 0) > 0 for step in steps)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    cluster = Cluster()
+    try:
+        cluster.add_node()
+        cluster.add_node()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+def submit(cluster, folder, *arguments):
+    command = [BIN / "ballast", "submit", "--address", cluster.address, "--json", *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+
+
+def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster, unbroken, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    for name, text in {"mine.py": VERIFIER, "helper.py": "NAME = 'shipped'", "my_job.yaml": RECIPE}.items():
+        (work / name).write_text(text)
+    run = tmp_path / "run"
+    overrides = (*fault_kills.OVERRIDES, "trainer.total_training_steps=2", f"trainer.default_local_dir={run}")
+    done = submit(cluster, work, "--config-name", "my_job", *overrides)
+    assert done.returncode == 0 and json.loads(done.stdout)["status"] == "SUCCEEDED", done.stderr[-6000:]
+    assert done.stderr.count("The run is in") == 1 and checkpoints.complete(run) == [run / "global_step_2"]
+    assert len(list(run.glob("global_step_2/actor/model_world_size_2_rank_*.pt"))) == 2
+    workers = Counter(actor.node_id for actor in cluster.actors() if actor.class_name == "WorkerDict")
+    assert list(workers.values()) == [1, 1]
+    for spread, alone in zip(steps_of(run), steps_of(unbroken), strict=False):
+        assert spread["ballast/shipped"] == 1 and spread["training/rollout_probs_diff_max"] < 1e-4
+        for name in ("actor/grad_norm", "actor/loss", "actor/entropy_loss", "ballast/kl", "ballast/reward"):
+            assert spread[name] == pytest.approx(alone[name], rel=1e-3, abs=1e-7), name
+
+
+def test_a_plain_job_whose_checkpoints_ray_would_delete_is_refused(cluster, tmp_path):
+    entrypoint = ["python", "-m", "verl.trainer.main_ppo", "--config-name", "aftersales_cpu"]
+    (tmp_path / "notes.txt").write_text("shipped")
+    command = [BIN / "ray", "job", "submit", "--address", cluster.address, "--working-dir", tmp_path, "--", *entrypoint]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "inside the job's working directory, which Ray deletes" in done.stdout
+
+
+def test_a_node_that_cannot_import_the_plugin_is_named_with_the_cause(cluster, tmp_path):
+    (tmp_path / "sortedcontainers.py").write_text("raise ImportError('broken on this node')")
+    cluster.add_node(PYTHONPATH=str(tmp_path))
+    (work := tmp_path / "work").mkdir()
+    done = submit(cluster, work, "--config-name", "aftersales_cpu", f"trainer.default_local_dir={tmp_path}/run")
+    assert done.returncode == json.loads(done.stdout)["exit_code"] == 2, done.stderr[-6000:]
+    (fault,) = {line for line in done.stderr.splitlines() if "cannot load Ballast" in line}
+    assert "127.0.0.4" in fault and "broken on this node" in fault and "TaskRunner" not in done.stderr
