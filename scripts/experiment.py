@@ -1,9 +1,6 @@
 """One metered training run of an experiment. Ballast's trainer and verl's own are measured by the same means."""
 
-import functools
-import importlib.util
 import json
-import shlex
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -11,10 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runs import SCRIPTS, Training
+from runs import Training
 
-from verl_plugins.adapter.cpu import forking
-from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.files import write_whole
 from verl_plugins.recipes.aftersales.tickets import KINDS
 from verl_plugins.run.logs import read_log
@@ -56,8 +51,7 @@ def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: 
             return points[: ends[0] + 1]
     files = [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
     log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
-    launcher, forked = _warm_launcher()
-    with Training(folder, [*plan, *files, f"trainer.save_freq={every}", *forked], log, launcher=launcher) as training:
+    with Training(folder, [*plan, *files, f"trainer.save_freq={every}"], log, warm=True) as training:
         while training.launcher.poll() is None:
             time.sleep(2)
             if (points := curve(folder)) and _ends(points[-1], steps, budget, target):
@@ -96,13 +90,3 @@ def _ends(point: Point, steps: int, budget: float, target: float) -> bool:
 
 def _shadow_size() -> int:
     return 400 * len(RUNNABLE) // len(KINDS)
-
-
-@functools.cache
-def _warm_launcher() -> tuple[list[str], list[str]]:
-    """verl's `main_ppo`, forked like its workers, so that dozens of runs import verl once between them."""
-    runtime = load_recipe("aftersales_cpu", with_verl=True).config.ray_kwargs.ray_init.runtime_env
-    executable, verl = forking.start({**runtime.env_vars, "PYTHONPATH": str(SCRIPTS)}), importlib.util.find_spec("verl")
-    assert executable and verl and verl.origin
-    command = [*shlex.split(executable), str(Path(verl.origin).parent / "trainer" / "main_ppo.py")]
-    return command, [f'+ray_kwargs.ray_init.runtime_env.py_executable="{executable}"']

@@ -51,7 +51,7 @@ POINTS = {
 
 def kill_and_resume(run: Path, point: str) -> str:
     """What the kill left behind."""
-    with Training(run, OVERRIDES) as training:
+    with Training(run, OVERRIDES, warm=True) as training:
         training.wait_until(lambda: (run / "settings.json").exists())
         writers = training.actors("TaskRunner") + training.actors("WorkerDict")
         training.wait_until(lambda: POINTS[point](run), every_s=0.002)

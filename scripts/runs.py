@@ -1,7 +1,10 @@
 """Starts `main_ppo` for the experiments and the fault scripts, and watches its processes."""
 
 import contextlib
+import functools
+import importlib.util
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,6 +16,8 @@ from typing import Any, Self
 
 import psutil
 
+from verl_plugins.adapter.cpu import forking
+from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.run.logs import GROUPS, METRICS, read_log
 
 SCRIPTS = Path(__file__).parent.resolve()
@@ -34,7 +39,7 @@ class Training:
         overrides: Iterable[str],
         env: Mapping[str, str] | None = None,
         log: Path | None = None,
-        launcher: Iterable[str] = MAIN_PPO,
+        warm: bool = False,
     ) -> None:
         self.folder = folder.absolute()
         self.log = log or self.folder / "train.log"
@@ -42,7 +47,8 @@ class Training:
         self._ray_folder = tempfile.mkdtemp(prefix="ray")  # its processes inherit this name, which marks them
         path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
         environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": path, **(env or {})}
-        command = [*launcher, "--config-name", "aftersales_cpu", *overrides]
+        launcher, forked = _warm_launcher() if warm else (MAIN_PPO, [])
+        command = [*launcher, "--config-name", "aftersales_cpu", *forked, *overrides]
         self.started = time.time()
         with self.log.open("a") as output:
             self.launcher = subprocess.Popen(
@@ -53,6 +59,8 @@ class Training:
                 start_new_session=True,
             )
         self._seen: set[psutil.Process] = set()
+        children = psutil.Process().children() if warm else []
+        self._servers = {each for each in children if _is_alive(each) and forking.__name__ in each.cmdline()}
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +73,10 @@ class Training:
         """Those alive, orphans included: by descent, since Ray's process titles overwrite the environment."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.parent() in self._seen or process.environ().get("RAY_TMPDIR") == self._ray_folder:
+                if (
+                    process.parent() in self._seen | self._servers
+                    or process.environ().get("RAY_TMPDIR") == self._ray_folder
+                ):
                     self._seen.add(process)
         return [each for each in self._seen if _is_alive(each)]
 
@@ -104,7 +115,7 @@ class Training:
 def train(folder: Path, overrides: Iterable[str]) -> None:
     """To the end, unless that was done before."""
     if not (folder / "done").exists():
-        with Training(folder, overrides) as training:
+        with Training(folder, overrides, warm=True) as training:
             training.finish()
         (folder / "done").touch()
 
@@ -122,3 +133,13 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+@functools.cache
+def _warm_launcher() -> tuple[list[str], list[str]]:
+    """verl's `main_ppo`, forked like its workers, so that dozens of runs import verl once between them."""
+    runtime = load_recipe("aftersales_cpu", with_verl=True).config.ray_kwargs.ray_init.runtime_env
+    executable, verl = forking.start({**runtime.env_vars, "PYTHONPATH": str(SCRIPTS)}), importlib.util.find_spec("verl")
+    assert executable and verl and verl.origin
+    command = [*shlex.split(executable), str(Path(verl.origin).parent / "trainer" / "main_ppo.py")]
+    return command, [f'+ray_kwargs.ray_init.runtime_env.py_executable="{executable}"']

@@ -1,6 +1,9 @@
 """Real runs that are killed, starved or spread over a cluster."""
 
+import contextlib
 import json
+import os
+import secrets
 import subprocess
 from collections import Counter
 
@@ -8,7 +11,7 @@ import fault_kills
 import fault_stops
 import flaky
 import pytest
-from cluster import BIN, Cluster
+from cluster import BIN, Cluster, has_only_loopback
 from runs import groups_of, steps_of, train
 
 from verl_plugins.run import checkpoints
@@ -59,18 +62,19 @@ def test_failing_episodes_are_counted_and_a_dead_worker_ends_the_run_cleanly(tmp
 
 @pytest.fixture(scope="module")
 def cluster():
-    cluster = Cluster()
-    try:
+    if not has_only_loopback():
+        pytest.skip("a node looks up its route to the internet: run in a network namespace that has only loopback")
+    with pytest.MonkeyPatch.context() as patch, contextlib.closing(Cluster()) as cluster:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         cluster.add_node()
         cluster.add_node()
         yield cluster
-    finally:
-        cluster.close()
 
 
-def submit(cluster, folder, *arguments):
+def submit(cluster, folder, *arguments, **env):
     command = [BIN / "ballast", "submit", "--address", cluster.address, "--json", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+    return subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=900)
 
 
 def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster, unbroken, tmp_path):
@@ -83,8 +87,8 @@ def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster
     assert done.returncode == 0 and json.loads(done.stdout)["status"] == "SUCCEEDED", done.stderr[-6000:]
     assert done.stderr.count("The run is in") == 1 and checkpoints.complete(run) == [run / "global_step_2"]
     assert len(list(run.glob("global_step_2/actor/model_world_size_2_rank_*.pt"))) == 2
-    workers = Counter(actor.node_id for actor in cluster.actors() if actor.class_name == "WorkerDict")
-    assert list(workers.values()) == [1, 1]
+    workers = Counter(actor["node_id"] for actor in cluster.actors() if "WorkerDict" in actor["class_name"])
+    assert list(workers.values()) == [1, 1], cluster.actors()
     for spread, alone in zip(steps_of(run), steps_of(unbroken), strict=False):
         assert spread["ballast/shipped"] == 1 and spread["training/rollout_probs_diff_max"] < 1e-4
         for name in ("actor/grad_norm", "actor/loss", "actor/entropy_loss", "ballast/kl", "ballast/reward"):
@@ -97,6 +101,13 @@ def test_a_plain_job_whose_checkpoints_ray_would_delete_is_refused(cluster, tmp_
     command = [BIN / "ray", "job", "submit", "--address", cluster.address, "--working-dir", tmp_path, "--", *entrypoint]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1 and "inside the job's working directory, which Ray deletes" in done.stdout
+
+
+def test_a_wrong_token_gets_one_line(cluster, tmp_path):
+    done = submit(
+        cluster, tmp_path, "--config-name", "aftersales", "trainer.default_local_dir=/run", RAY_AUTH_TOKEN="x"
+    )
+    assert done.returncode == 2 and "RAY_AUTH_TOKEN" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_node_that_cannot_import_the_plugin_is_named_with_the_cause(cluster, tmp_path):

@@ -152,7 +152,8 @@ class RouterSettings(Declared):
     max_interval: int = Field(default=512, ge=1)
     review_share: float = Field(default=0.1, gt=0, le=1)
     explore: float = Field(default=0.2, gt=0, le=1)
-    focus: float = Field(default=1.0, ge=0, le=8)  # a pool is drawn from by its yield to this power
+    hope: float = Field(default=0.0, ge=0, le=1)  # the worth of a flat, failing group, where one that trains has 1
+    focus: float = Field(default=1.0, ge=0, le=8)  # a pool is drawn from by its groups' worth, to this power
     stages: bool = True
     unlock_rate: float = Field(default=0.75, gt=0, le=1)
     unlock_window: int = Field(default=16, ge=1)

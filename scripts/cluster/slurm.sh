@@ -15,6 +15,7 @@ head_ip=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
 address=$head_ip:${RAY_PORT:-6379}
 gpus=${SLURM_GPUS_PER_NODE##*:}
 start=(ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$gpus")
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=${RAY_AUTH_TOKEN:-$(python -c 'import secrets; print(secrets.token_hex())')}
 trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
 
 await_nodes() {

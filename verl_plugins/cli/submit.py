@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from aiohttp import ClientError
 from omegaconf.errors import OmegaConfBaseException
+from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from ..errors import BadInput
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         client = JobSubmissionClient(address)
         job = client.submit_job(entrypoint=shlex.join([args.python, *command]), runtime_env=runtime_env)
+    except AuthenticationError:
+        raise BadInput(f"{address} wants its token: set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN") from None
     except ConnectionError:
         raise BadInput(f"no Ray cluster answers at {address}: give its dashboard's address, port 8265") from None
     except (RuntimeError, ValueError) as error:

@@ -26,6 +26,7 @@ class Pools:
         self.pool_of = array("i", [-1]) * tasks
         self.groups = [0.0] * len(self.members)  # fading counts of groups seen, and of those that trained
         self.taught = [0.0] * len(self.members)
+        self.failed = [0.0] * len(self.members)  # and of those that neither trained nor succeeded
 
     @staticmethod
     def number(kind: int, standing: int) -> int:
@@ -46,9 +47,10 @@ class Pools:
         self.pool_of[task] = -1
         return task
 
-    def record(self, pool: int, taught: bool) -> None:
+    def record(self, pool: int, taught: bool, failed: bool = False) -> None:
         self.groups[pool] = self.groups[pool] * YIELD_MEMORY + 1
         self.taught[pool] = self.taught[pool] * YIELD_MEMORY + taught
+        self.failed[pool] = self.failed[pool] * YIELD_MEMORY + failed
 
     def sizes(self) -> np.ndarray:
         """[kinds, standings]"""
@@ -56,9 +58,15 @@ class Pools:
 
     def yields(self) -> np.ndarray:
         """[kinds, standings]: the chance of a trainable group. A pool with little history leans on its kind's."""
-        groups, taught = (np.reshape(counts, (-1, len(Standing))) for counts in (self.groups, self.taught))
-        of_kind = (taught.sum(1, keepdims=True) + 1) / (groups.sum(1, keepdims=True) + 1.25)  # hopeful when unknown
-        return (taught + PRIOR_GROUPS * of_kind) / (groups + PRIOR_GROUPS)
+        return self._shares(self.taught, prior=1.0)  # hopeful when unknown
+
+    def failures(self) -> np.ndarray:
+        return self._shares(self.failed, prior=0.0)
+
+    def _shares(self, counts: list[float], prior: float) -> np.ndarray:
+        groups, some = (np.reshape(each, (-1, len(Standing))) for each in (self.groups, counts))
+        of_kind = (some.sum(1, keepdims=True) + prior) / (groups.sum(1, keepdims=True) + 1.25)
+        return (some + PRIOR_GROUPS * of_kind) / (groups + PRIOR_GROUPS)
 
 
 def draw_weights(sizes: np.ndarray, yields: np.ndarray, explore: float, focus: float = 1.0) -> np.ndarray:

@@ -83,7 +83,8 @@ class Router:
         ledger.keep(task, history)
         if decision.route != "dropped":
             if draw.pool >= 0:
-                self.pools.record(draw.pool, decision.route == "train")
+                taught = decision.route == "train"
+                self.pools.record(draw.pool, taught, not taught and not reaches(group.mean, self.success))
             self._follow_kind(kind)
             whole = group.stage is None or group.stage >= stages - 1
             solved = whole and reaches(max(group.scored), self.success)
@@ -167,7 +168,8 @@ class Router:
         return draws
 
     def _weights(self, sizes: np.ndarray, yields: np.ndarray) -> np.ndarray:
-        return draw_weights(sizes, yields, self.settings.explore, self.settings.focus)
+        worth = yields + self.settings.hope * self.pools.failures()
+        return draw_weights(sizes, worth, self.settings.explore, self.settings.focus)
 
     def _open_sizes(self) -> np.ndarray:
         sizes = self.pools.sizes()

@@ -25,6 +25,7 @@ def state_dict(router: Router) -> dict[str, Any]:
             "probe": probe,
             "groups": pools.groups[own],
             "taught": pools.taught[own],
+            "failed": pools.failed[own],
         }
     return {
         "step": router.step,
@@ -59,6 +60,7 @@ def _load_kinds(router: Router, saved: dict[str, Any], retooled: bool) -> None:
         router.kinds[number] = KindHistory.from_state(kind["history"])
         own = slice(Pools.number(number, 0), Pools.number(number + 1, 0))
         router.pools.groups[own], router.pools.taught[own] = kind["groups"], kind["taught"]
+        router.pools.failed[own] = kind.get("failed", router.pools.failed[own])  # the first release did not count them
         if kind["probe"]:
             due, interval = kind["probe"]
             router.kind_probes[number] = (router.step if retooled else due, interval)
