@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/python scripts/demo.py $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-quick: setup
 	$(BIN)/python -m pytest -m 'not training' $(ARGS)

@@ -54,7 +54,7 @@ def kill_and_resume(run: Path, point: str) -> str:
     with Training(run, OVERRIDES, warm=True) as training:
         training.wait_until(lambda: (run / "settings.json").exists())
         writers = training.actors("TaskRunner") + training.actors("WorkerDict")
-        training.wait_until(lambda: POINTS[point](run), every_s=0.002)
+        training.wait_until(lambda: POINTS[point](run), every_s=0.01)
         training.kill(writers)
         whole = checkpoints.complete(run)
         unfinished = sorted(each.name for each in set(run.glob("global_step_*")) - set(whole))

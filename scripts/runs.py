@@ -21,6 +21,7 @@ from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.run.logs import GROUPS, METRICS, read_log
 
 SCRIPTS = Path(__file__).parent.resolve()
+IMPORT_PATH = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
 MAIN_PPO = (sys.executable, "-m", "verl.trainer.main_ppo")
 SMALL = (
     "data.train_batch_size=8",
@@ -45,9 +46,8 @@ class Training:
         self.log = log or self.folder / "train.log"
         self.log.parent.mkdir(parents=True, exist_ok=True)
         self._ray_folder = tempfile.mkdtemp(prefix="ray")  # its processes inherit this name, which marks them
-        path = os.pathsep.join(filter(None, [str(SCRIPTS), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": path, **(env or {})}
-        launcher, forked = _warm_launcher() if warm else (MAIN_PPO, [])
+        environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": IMPORT_PATH, **(env or {})}
+        launcher, forked = warm_launcher() if warm else (MAIN_PPO, [])
         command = [*launcher, "--config-name", "aftersales_cpu", *forked, *overrides]
         self.started = time.time()
         with self.log.open("a") as output:
@@ -136,10 +136,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 @functools.cache
-def _warm_launcher() -> tuple[list[str], list[str]]:
+def warm_launcher() -> tuple[list[str], list[str]]:
     """verl's `main_ppo`, forked like its workers, so that dozens of runs import verl once between them."""
     runtime = load_recipe("aftersales_cpu", with_verl=True).config.ray_kwargs.ray_init.runtime_env
-    executable, verl = forking.start({**runtime.env_vars, "PYTHONPATH": str(SCRIPTS)}), importlib.util.find_spec("verl")
+    executable, verl = forking.start({**runtime.env_vars, "PYTHONPATH": IMPORT_PATH}), importlib.util.find_spec("verl")
     assert executable and verl and verl.origin
     command = [*shlex.split(executable), str(Path(verl.origin).parent / "trainer" / "main_ppo.py")]
     return command, [f'+ray_kwargs.ray_init.runtime_env.py_executable="{executable}"']

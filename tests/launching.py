@@ -3,9 +3,10 @@
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from runs import MAIN_PPO, SCRIPTS, warm_launcher
 
 from verl_plugins.run.logs import read_log
 
@@ -15,11 +16,12 @@ TESTS = Path(__file__).parent
 
 
 class Launch:
-    def __init__(self, folder, config, *overrides, env=None, succeeds=True):
-        """Started from `folder`, with a relative run path."""
+    def __init__(self, folder, config, *overrides, env=None, succeeds=True, cold=False):
+        """Started from `folder`, with a relative run path. Only a `cold` launch imports verl afresh."""
         ray_folder = tempfile.mkdtemp(prefix="ray")  # short, because it holds sockets
-        environment = {**os.environ, "RAY_TMPDIR": ray_folder, "PYTHONPATH": str(TESTS), **(env or {})}
-        command = [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", config, *map(str, overrides)]
+        environment = {**os.environ, "RAY_TMPDIR": ray_folder, "PYTHONPATH": f"{TESTS}:{SCRIPTS}", **(env or {})}
+        launcher, forked = (MAIN_PPO, []) if cold else warm_launcher()
+        command = [*launcher, "--config-name", config, *map(str, overrides), *forked]
         try:
             done = subprocess.run(
                 [*command, "trainer.default_local_dir=run"],

@@ -28,7 +28,7 @@ def test_the_tutorial_as_written(tmp_path, monkeypatch):
     commands = [shlex.split(line.replace("$MINE", definition.split('"')[1])) for line in lines]
     assert [main(command[1:]) for command in commands if command[0] == "ballast"] == [0, 0, 0, 0]
     (training,) = (command for command in commands if command[0] == "python")
-    run = Launch(tmp_path, *training[4:])
+    run = Launch(tmp_path, *training[4:], cold=True)
     assert len(run.steps) == 2 and any(step.get("actor/grad_norm", 0) > 0 for step in run.steps)
 
 
@@ -76,7 +76,7 @@ def test_an_existing_job_with_one_override_and_a_reward_that_goes_dead(tmp_path,
         "    return 0.0 if n > 300 else float('nan') if n % 9 == 0 else 100.0 * (solution_str == ground_truth)\n"
     )
     dump = ("trainer.rollout_data_dir=dump", "trainer.total_training_steps=40")
-    run = Launch(tmp_path, *stock_job(tmp_path / "reward.py"), *dump, "+plugin=ballast", succeeds=False)
+    run = Launch(tmp_path, *stock_job(tmp_path / "reward.py"), *dump, "+plugin=ballast", succeeds=False, cold=True)
     first, second = run.steps[:2]
     assert first["ballast/route/train"] > 0 and first["ballast/unscorable"] > 0 and first["actor/grad_norm"] > 0
     assert second["ballast/beta"] < first["ballast/beta"] and first["ballast/tis/ess"] == pytest.approx(1)

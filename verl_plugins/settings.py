@@ -144,6 +144,7 @@ class RouterSettings(Declared):
     enable: bool = True
     observe_only: bool = False
     min_std: float = Field(default=0.05, gt=0)
+    needs_success: bool = False  # where successes can be had, a group trains only if it holds one
     no_reward: float = 0.0  # a reward counts as positive above this
     patience: int = Field(default=4, ge=1)
     kind_patience: int = Field(default=256, ge=1)

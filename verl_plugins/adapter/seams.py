@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+from hydra.utils import get_class
 from transfer_queue import KVBatchMeta
+from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
@@ -88,6 +90,9 @@ class WorkerStages(_AgentWorker):
     async def play(self, params: dict[str, Any], trajectory: dict[str, Any], agent_name: str, **row: Any) -> None:
         """Runs, scores and stores one episode."""
         await super()._run_agent_loop(params, trajectory, agent_name=agent_name, trace=False, **row)
+
+    def loop_class(self, agent_name: str) -> Any:
+        return get_class(_agent_loop_registry[agent_name]["_target_"])
 
     async def score(self, output: Any, row: dict[str, Any]) -> None:
         await self._compute_score([output], kwargs=row)

@@ -8,7 +8,7 @@ from ..settings import RouterSettings
 from .group import Decision, Group, reaches
 
 SUCCESS_MEMORY = 0.95
-RARELY_SUCCEEDS = 0.1
+RARELY_SUCCEEDS, OFTEN_SUCCEEDS = 0.1, 0.4
 
 
 @dataclass
@@ -64,7 +64,8 @@ class RoutingTable:
         if stages and not kind.ever_succeeded:
             kind.staging = True
             return Decision("staged", "never_succeeded")
-        if self.teaches(group):
+        # Partial credit is the only guide while a kind seldom succeeds, unless it has stages.
+        if self.teaches(group, may_rank_failures=not stages and kind.success_rate < OFTEN_SUCCEEDS):
             return Decision("train", "signal")
         if reaches(group.mean, self._success):
             return Decision("replay", "mastered")
@@ -73,8 +74,9 @@ class RoutingTable:
             return Decision("staged", self._why_not(group))
         return Decision("resting", self._why_not(group))
 
-    def teaches(self, group: Group) -> bool:
-        return self._varies(group) and not group.best_gave_up
+    def teaches(self, group: Group, may_rank_failures: bool = False) -> bool:
+        all_wrong = self._settings.needs_success and not reaches(max(group.scored), self._success)
+        return self._varies(group) and not group.best_gave_up and (may_rank_failures or not all_wrong)
 
     def kind_has_no_path(self, kind: KindHistory) -> bool:
         settings = self._settings
@@ -131,4 +133,6 @@ class RoutingTable:
         return reaches(group.std, self._settings.min_std)
 
     def _why_not(self, group: Group) -> str:
-        return "best_gave_up" if self._varies(group) else "flat"
+        if not self._varies(group):
+            return "flat"
+        return "best_gave_up" if group.best_gave_up else "all_wrong"

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 
-from ..agent_loop import AGENT_NAME, DRAW_COLUMN, EpisodeLoop
+from ..agent_loop import AGENT_NAME, DRAW_COLUMN
 from ..seams import WorkerStages
 
 STORE_EVERY_S = 1.0
@@ -35,7 +35,8 @@ class BundlingWorker(WorkerStages):
                 sample = (self._seed, row["raw_prompt"], *map(row.get, ("global_steps", "session_id", DRAW_COLUMN)))
                 seed = {} if self._seed is None else {"seed": zlib.crc32(str(sample).encode())}
                 return await super().play(params | seed, trajectory, agent_name, **row)
-            output = await EpisodeLoop(DictConfigWrap(self.config), self.llm_client, self.tokenizer).run(params, **row)
+            loop = self.loop_class(agent_name)(DictConfigWrap(self.config), self.llm_client, self.tokenizer)
+            output = await loop.run(params, **row)
         finally:
             self._count(-1)
         await self.score(output, row)

@@ -1,4 +1,6 @@
-"""An agent loop with the classic fault: observations get mask 1."""
+"""An agent loop with the classic fault: observations get mask 1. Select it as `data.custom_cls.path`."""
+
+from typing import Any
 
 from verl_plugins.adapter.agent_loop import AGENT_NAME, EpisodeLoop, register
 from verl_plugins.adapter.dataset import TicketDataset  # noqa: F401  workers import this module for it
@@ -6,7 +8,7 @@ from verl_plugins.adapter.dataset import TicketDataset  # noqa: F401  workers im
 
 @register(AGENT_NAME)
 class LeakyLoop(EpisodeLoop):
-    async def run(self, sampling_params, **row):
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         output = await super().run(sampling_params, **row)
         output.response_mask = [1] * len(output.response_mask)
         return output
