@@ -12,7 +12,7 @@ import experiment
 from experiment import Point
 
 ARMS = ("ballast", "no_stages", "grpo", "dapo", "pools")
-TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 500_000, 300, 10
+TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 400_000, 300, 10
 RATES, SEARCH_SEED, SEARCH_STEPS = (2e-4, 4e-4, 8e-4), 0, 20
 CHOSEN_RATES = dict.fromkeys(ARMS, 4e-4)  # by --search
 
@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--search", action="store_true", help="try three learning rates on one short seed instead")
     parser.add_argument("--target", type=float, default=TARGET, help="a run ends when its shadow success reaches this")
     parser.add_argument("--budget", type=int, default=BUDGET_TOKENS, help="or when it has generated this many tokens")
+    parser.add_argument("--steps", type=int, default=MAX_STEPS, help="or after this many steps")
     parser.add_argument("--out", type=Path, default=Path("runs/compare"))
     parser.add_argument("--json", action="store_true")
     args, extra = parser.parse_known_args()
@@ -53,7 +54,7 @@ def main() -> None:
         runs = [(arm, SEARCH_SEED, rate) for arm in args.arms for rate in RATES]
     else:
         runs = [(arm, seed, CHOSEN_RATES[arm]) for seed in args.seeds for arm in args.arms]
-    steps, every = (SEARCH_STEPS, SEARCH_STEPS) if args.search else (MAX_STEPS, EVERY)
+    steps, every = (SEARCH_STEPS, SEARCH_STEPS) if args.search else (args.steps, EVERY)
     for arm, seed, rate in runs:
         folder = args.out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
         points = experiment.run(folder, [*overrides(arm, seed, rate), *extra], steps, every, args.budget, args.target)

@@ -41,7 +41,7 @@ class Point:
 def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: float, target: float) -> list[Point]:
     """Trains until an evaluation reaches the target or passes the budget. An interrupted run resumes."""
     folder = folder.absolute()
-    plan = [*COMMON, f"trainer.total_training_steps={steps}", f"ballast.shadow.every={every}", *overrides]
+    plan = [*COMMON, f"ballast.shadow.every={every}", *overrides]
     if (folder / RESULT).exists():
         saved = json.loads((folder / RESULT).read_text())
         if saved["overrides"] != plan:
@@ -49,9 +49,13 @@ def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: 
         points = [Point(**each) for each in saved["points"]]
         if ends := [n for n, each in enumerate(points) if _ends(each, steps, budget, target)]:
             return points[: ends[0] + 1]
-    files = [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
+    launch = [
+        f"trainer.total_training_steps={steps}",
+        f"ballast.cpu.meter={folder / METER}",
+        f"trainer.validation_data_dir={folder / DUMPS}",
+    ]
     log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
-    with Training(folder, [*plan, *files, f"trainer.save_freq={every}"], log, warm=True) as training:
+    with Training(folder, [*plan, *launch, f"trainer.save_freq={every}"], log, warm=True) as training:
         while training.launcher.poll() is None:
             time.sleep(2)
             if (points := curve(folder)) and _ends(points[-1], steps, budget, target):

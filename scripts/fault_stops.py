@@ -16,7 +16,7 @@ from runs import SMALL, Training, steps_of, train
 from verl_plugins.run import checkpoints
 
 OVERRIDES = (*SMALL, "trainer.val_before_train=false", "trainer.save_freq=1")
-EXIT_WITHIN_S, CLEAN_WITHIN_S = 90, 20
+EXIT_WITHIN_S = 90
 FILLER, MAX_DISK_BYTES, ROOM_LEFT_BYTES = "filler", 256 << 20, 3 << 20
 
 
@@ -24,6 +24,7 @@ class Stop(NamedTuple):
     cause: Callable[[Training], object]
     says: str = ""
     overrides: tuple[str, ...] = ()
+    clean_within_s: float = 20
 
 
 def killing(actor: str) -> Callable[[Training], object]:
@@ -44,13 +45,14 @@ STOPS = {
     "training_worker": Stop(killing("WorkerDict"), "ActorDiedError"),
     "ctrl_c": Stop(lambda training: os.killpg(training.launcher.pid, signal.SIGINT)),
     "sigterm": Stop(lambda training: training.launcher.terminate()),
-    "launcher_killed": Stop(lambda training: training.launcher.kill()),
+    # Ray's two agents wait for their cluster to come back before they end.
+    "launcher_killed": Stop(lambda training: training.launcher.kill(), clean_within_s=120),
     "full_disk": Stop(fill_disk, "disk_full: the disk of"),
 }
 
 
 def provoke(run: Path, stop: Stop, log: Path, overrides: Iterable[str] = (), after: int = 1) -> tuple[float, list[str]]:
-    """The seconds until the launcher's exit, and what went wrong."""
+    """The seconds until the last process has ended, and what went wrong."""
     with Training(run, (*OVERRIDES, *stop.overrides, *overrides), log=log) as training:
         training.wait_until(lambda: (run / f"global_step_{after}" / checkpoints.STATE).exists())
         training.processes()
@@ -58,7 +60,7 @@ def provoke(run: Path, stop: Stop, log: Path, overrides: Iterable[str] = (), aft
         started = time.monotonic()
         status = training.launcher.wait(EXIT_WITHIN_S)
         seconds = time.monotonic() - started
-        while (stray := training.processes()) and time.monotonic() < started + seconds + CLEAN_WITHIN_S:
+        while (stray := training.processes()) and time.monotonic() < started + seconds + stop.clean_within_s:
             time.sleep(0.5)
         right = {
             "it exited 0": status != 0,
@@ -66,7 +68,7 @@ def provoke(run: Path, stop: Stop, log: Path, overrides: Iterable[str] = (), aft
             f"it left {stray}": not stray,
             "no checkpoint is whole": bool(checkpoints.complete(run)),
         }
-    return seconds, [name for name, holds in right.items() if not holds]
+    return time.monotonic() - started, [name for name, holds in right.items() if not holds]
 
 
 def main() -> int:
@@ -93,7 +95,7 @@ def main() -> int:
             train(run, (*OVERRIDES, "trainer.total_training_steps=3"))
             resumed = "Resuming from" in (run / "train.log").read_text() and len(steps_of(run)) == 3
             wrong += [] if resumed else ["it did not resume"]
-        print(f"{name}: exited after {seconds:.0f} s: {'; '.join(wrong) or 'ok'}", flush=True)
+        print(f"{name}: all ended after {seconds:.0f} s: {'; '.join(wrong) or 'ok'}", flush=True)
         failed |= bool(wrong)
     return int(failed)
 

@@ -144,7 +144,7 @@ class RouterSettings(Declared):
     enable: bool = True
     observe_only: bool = False
     min_std: float = Field(default=0.05, gt=0)
-    needs_success: bool = False  # where successes can be had, a group trains only if it holds one
+    needs_success: bool = False  # a task with stages trains only on groups that hold a success
     no_reward: float = 0.0  # a reward counts as positive above this
     patience: int = Field(default=4, ge=1)
     kind_patience: int = Field(default=256, ge=1)
@@ -153,13 +153,14 @@ class RouterSettings(Declared):
     max_interval: int = Field(default=512, ge=1)
     review_share: float = Field(default=0.1, gt=0, le=1)
     explore: float = Field(default=0.2, gt=0, le=1)
-    hope: float = Field(default=0.0, ge=0, le=1)  # the worth of a flat, failing group, where one that trains has 1
+    hope: float = Field(default=0.0, ge=0, le=1)  # what a failing group that did not train is worth
     focus: float = Field(default=1.0, ge=0, le=8)  # a pool is drawn from by its groups' worth, to this power
     stages: bool = True
     unlock_rate: float = Field(default=0.75, gt=0, le=1)
     unlock_window: int = Field(default=16, ge=1)
     budget: float = Field(default=4.0, ge=1)  # a step draws at most this many batches of tasks
     min_fill: float = Field(default=1.0, gt=0, le=1)  # a batch this full is not refilled
+    shrink_short: bool = False  # a mini-batch that is short of groups weighs less in proportion
     empty_steps: int = Field(default=5, ge=1)
 
 

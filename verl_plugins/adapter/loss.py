@@ -55,4 +55,5 @@ class WorkerLoss:
             data["batch_num_tokens"], data["global_batch_size"], data["dp_size"], self.averaging_mode, self.fixed_length
         )
         loss, shares = actor_loss(inputs, self.ratio, average, data["kl_beta"], self.entropy_bonus)
-        return loss, {name: Metric(AggregationType.SUM, share) for name, share in shares.items()}
+        weight = data["update_weight"] if "update_weight" in data else 1.0  # noqa: SIM401
+        return loss * weight, {name: Metric(AggregationType.SUM, share) for name, share in shares.items()}

@@ -39,6 +39,8 @@ def update(
             batch = trainer.update_critic(batch, metrics)
     if live_rows and config.trainer.critic_warmup <= trainer.global_steps:
         with marked_timer("update_actor", timing):
+            filled = min(len(batch) / (trainer.mini_batches * full_size), 1.0)
+            batch.extra_info["update_weight"] = filled if settings.router.shrink_short else 1.0
             metrics.update(_update_actor(trainer, batch, live_rows, beta))
     return batch
 

@@ -8,7 +8,7 @@ from ..settings import RouterSettings
 from .group import Decision, Group, reaches
 
 SUCCESS_MEMORY = 0.95
-RARELY_SUCCEEDS, OFTEN_SUCCEEDS = 0.1, 0.4
+RARELY_SUCCEEDS = 0.1
 
 
 @dataclass
@@ -64,8 +64,7 @@ class RoutingTable:
         if stages and not kind.ever_succeeded:
             kind.staging = True
             return Decision("staged", "never_succeeded")
-        # Partial credit is the only guide while a kind seldom succeeds, unless it has stages.
-        if self.teaches(group, may_rank_failures=not stages and kind.success_rate < OFTEN_SUCCEEDS):
+        if self.teaches(group, stages):
             return Decision("train", "signal")
         if reaches(group.mean, self._success):
             return Decision("replay", "mastered")
@@ -74,9 +73,9 @@ class RoutingTable:
             return Decision("staged", self._why_not(group))
         return Decision("resting", self._why_not(group))
 
-    def teaches(self, group: Group, may_rank_failures: bool = False) -> bool:
-        all_wrong = self._settings.needs_success and not reaches(max(group.scored), self._success)
-        return self._varies(group) and not group.best_gave_up and (may_rank_failures or not all_wrong)
+    def teaches(self, group: Group, stages: int = 0) -> bool:
+        all_wrong = stages and self._settings.needs_success and not reaches(max(group.scored), self._success)
+        return self._varies(group) and not group.best_gave_up and not all_wrong
 
     def kind_has_no_path(self, kind: KindHistory) -> bool:
         settings = self._settings
@@ -85,7 +84,7 @@ class RoutingTable:
 
     def _route_stage(self, group: Group, stage: int, task: TaskHistory, kind: KindHistory, stages: int) -> Decision:
         self._unlock(group, stage, kind, stages)
-        passed, teaches = reaches(group.mean, self._success), self.teaches(group)
+        passed, teaches = reaches(group.mean, self._success), self.teaches(group, stages)
         if passed or teaches or stage != task.flat_stage:
             task.flat_groups, task.flat_stage = 0, stage
         if teaches:
