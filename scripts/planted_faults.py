@@ -4,10 +4,11 @@ Finished runs are not repeated, and an interrupted one resumes. Exits 1 if a fir
 """
 
 import argparse
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
+
+from runs import Training
 
 from verl_plugins.run.reading import open_run
 
@@ -23,6 +24,7 @@ class Case(NamedTuple):
 
 
 def cases(trained: Path) -> dict[str, Case]:
+    played_out = "ballast.thrift.end_doomed=false"  # these verifiers ignore the guardrails
     strict_shadow = "+verifier@ballast.shadow.verifier=state"
     return {
         "missing_tool": Case(101, "path", ("ballast.domain.disabled_tools=[book_repair,return_item,change_address]",)),
@@ -30,20 +32,20 @@ def cases(trained: Path) -> dict[str, Case]:
             102, "signal", ("ballast.tickets.kinds=[cancel_order]", f"actor_rollout_ref.model.path={trained}")
         ),
         "stale_weights": Case(103, "correctness", ("ballast.cpu.weight_lag=12",)),
-        "transfer_collapse": Case(104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'",)),
-        "gullible_verifier": Case(105, "shadow_gap", (f"verifier._target_='{VERIFIERS}:Gullible'", strict_shadow)),
+        "transfer_collapse": Case(
+            104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'", played_out)
+        ),
+        "gullible_verifier": Case(
+            105, "shadow_gap", (f"verifier._target_='{VERIFIERS}:Gullible'", strict_shadow, played_out)
+        ),
         **{f"healthy_{number}": Case(105 + number, None) for number in (1, 2, 3)},
     }
 
 
 def train(folder: Path, case: Case) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    overrides = (*COMMON, *case.overrides, f"ballast.seed={case.seed}", f"trainer.default_local_dir={folder}")
-    with (folder / "train.log").open("a") as log:
-        command = [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "aftersales_cpu", *overrides]
-        status = subprocess.run(command, stdout=log, stderr=log).returncode
-    if status and not (folder / "ending.json").exists():
-        sys.exit(f"the run crashed: see {folder / 'train.log'}")
+    with Training(folder, (*COMMON, *case.overrides, f"ballast.seed={case.seed}"), warm=True) as training:
+        if training.launcher.wait() and not (folder / "ending.json").exists():
+            sys.exit(f"the run crashed: see {training.log}")
     (folder / "done").touch()
 
 

@@ -14,7 +14,7 @@ from verl_plugins.episodes.runner import EpisodeRunner
 from verl_plugins.errors import BadInput
 from verl_plugins.recipes.aftersales import DOMAIN
 from verl_plugins.sandbox import Domain, State, Ticket
-from verl_plugins.settings import EpisodeSettings
+from verl_plugins.settings import EpisodeSettings, ThriftSettings
 from verl_plugins.verifiers import Call, StateVerifier
 from verl_plugins.warmstart.scratch import build_tokenizer
 
@@ -51,7 +51,7 @@ def noting(text):
     return write_call(Call(name="note", arguments={"text": text}), "hermes")
 
 
-def run(tokenizer, turns, domain=NOTES, ticket=TICKET, stage=None, budget=20_000, **settings):
+def run(tokenizer, turns, domain=NOTES, ticket=TICKET, stage=None, budget=20_000, thrift=None, **settings):
     """Each turn is text, token ids, or a coroutine function."""
     settings = EpisodeSettings(
         **{"tools_in": "system_prompt", "max_turns": len(turns), "max_turn_tokens": 9999, **settings}
@@ -63,7 +63,7 @@ def run(tokenizer, turns, domain=NOTES, ticket=TICKET, stage=None, budget=20_000
         ids = await turn() if callable(turn) else codec.encode_turn(turn) if isinstance(turn, str) else turn
         return ids[:room], [-0.5] * len(ids[:room])
 
-    return asyncio.run(EpisodeRunner(domain, codec, settings, budget).run(ticket, generate, stage))
+    return asyncio.run(EpisodeRunner(domain, codec, settings, budget).run(ticket, generate, stage, thrift))
 
 
 def lines(attempt):
@@ -179,3 +179,21 @@ def test_a_staged_episode_ends_at_its_stage(tokenizer, pick):
 def test_a_template_that_drops_tools_is_refused_with_the_fix(tokenizer):
     with pytest.raises(BadInput, match="tools_in=system_prompt"):
         ChatCodec(tokenizer, NOTES, EpisodeSettings())
+
+
+def test_a_training_episode_ends_when_it_is_stuck_or_doomed(tokenizer, pick):
+    turns = [noting("a"), "<tool_call>{</tool_call>", write_call(Call(name="nothing"), "hermes"), noting("b")]
+    episode, attempt = run(tokenizer, turns, thrift=ThriftSettings(max_wasted_calls=2))
+    assert (episode.ending, lines(attempt)) == ("stuck", ["a"])
+    ticket = pick("cancel_order")
+    turns = [write_call(call, "hermes") for call in ticket.solution[-2:]]  # it cancels unverified and unasked
+    endings = [run(tokenizer, turns, DOMAIN, ticket, thrift=ThriftSettings(end_doomed=on))[0].ending for on in (1, 0)]
+    assert endings == ["doomed", "closed"]
+
+
+def test_a_turn_may_end_in_any_stop_token_of_the_generation_config(tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokenizer.eos_token_id, 0]}))
+    saved = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    _, attempt = run(saved, [[*saved.encode(noting("a"), add_special_tokens=False), 0]])
+    assert lines(attempt) == ["a"]

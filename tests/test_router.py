@@ -187,3 +187,29 @@ def test_observing_changes_nothing_and_reports_the_saving(tmp_path):
     watching = Run(tmp_path / "on", catalog, by_kind, router={"observe_only": True}).advance(5)
     assert watching.source.submitted == off.source.submitted and len(watching.filled.train) == 8
     assert watching.metrics["ballast/route/replay"] == 8 and watching.metrics["ballast/router/avoidable_rollouts"] == 32
+
+
+def test_hope_draws_a_failing_kind_more_and_focus_draws_a_mastered_one_less(tmp_path):
+    def drawn(**settings):
+        run = Run(tmp_path, tasks(2000, *CHANCES), by_kind, router={"kind_patience": 9999, **settings}).advance(40)
+        return Counter(task.kind for _, task, draw, _ in run.history if not draw.review)
+
+    plain, hopeful, focused = drawn(), drawn(hope=1), drawn(focus=3, explore=0.01)
+    assert hopeful["hopeless"] > 3 * plain["hopeless"] and focused["easy"] < plain["easy"] / 2
+
+
+def test_a_batch_that_is_full_enough_is_not_refilled(tmp_path):
+    def sizes(min_fill):
+        run = Run(tmp_path, tasks(500, "middling"), by_kind, batch=16, router={"min_fill": min_fill})
+        return [len(run.advance().filled.train) for _ in range(20)]
+
+    assert 8 <= min(sizes(0.5)) < 16 <= min(sizes(1.0))
+
+
+def test_router_state_of_the_first_release_loads(tmp_path):
+    run = Run(tmp_path, tasks(50, *CHANCES), by_kind).advance(5)
+    state = saved(run)
+    for kind in state["router"]["kinds"].values():
+        del kind["failed"]
+    resumed = Run(tmp_path, tasks(50, *CHANCES), by_kind, step=5, state=state)
+    assert resumed.advance(3).history == [each for each in run.advance(3).history if each[0] > 5]

@@ -88,3 +88,13 @@ def test_thresholds_that_cannot_fit_the_rewards_are_named(rewards, named):
     for _ in range(40):
         watch.observe(Group(rewards))
     assert named in watch.misfit() if named else watch.misfit() is None
+
+
+def test_needs_success_keeps_a_staged_tasks_failures_from_being_ranked():
+    table = RoutingTable(RouterSettings(needs_success=True), success=0.9)
+
+    def decide(rewards, stages, stage=None):
+        return table.route(Group(rewards, stage), TaskHistory(), KindHistory(ever_succeeded=True), 1, stages)
+
+    assert decide([0.6, 0.05], stages=3) == decide([0.6, 0.05], stages=3, stage=1) == ("staged", "all_wrong")
+    assert decide([1, 0.05], stages=3).route == decide([0.6, 0.05], stages=0).route == "train"

@@ -17,7 +17,7 @@ def nested(rows):
     return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
 
 
-def worker_gradient(mode="token-mean", ranks=1, micro_batches=1, beta=0.1, swap=False):
+def worker_gradient(mode="token-mean", ranks=1, micro_batches=1, beta=0.1, swap=False, **extra):
     """Micro-batches add up and ranks are averaged, as in verl's engine."""
     torch.manual_seed(0)
     weights = torch.randn(PROMPT + max(LENGTHS), requires_grad=True)
@@ -41,7 +41,7 @@ def worker_gradient(mode="token-mean", ranks=1, micro_batches=1, beta=0.1, swap=
     for start in range(0, len(rows), size):
         part = rows[start : start + size]
         fields = {name: nested(row[name] for row in part) for name in part[0]}
-        data = tu.get_tensordict(fields, {**shared, "dp_size": ranks, "kl_beta": beta})
+        data = tu.get_tensordict(fields, {**shared, "dp_size": ranks, "kl_beta": beta, **extra})
         log_probs = nested(-weights.sigmoid()[: PROMPT + len(row["responses"])] for row in part)
         loss, found = WorkerLoss(Ratio(), mode, 200, 0.01)({"log_probs": log_probs, "entropy": -log_probs}, data)
         (loss / ranks).backward()
@@ -62,6 +62,12 @@ def test_the_batchs_beta_changes_the_gradient():
     none, some, double = (worker_gradient(beta=beta)[0] for beta in (0.0, 0.1, 0.2))
     assert (some - none).norm() > 1e-4
     torch.testing.assert_close(double - some, some - none)
+
+
+def test_a_short_batchs_weight_scales_the_gradient_and_no_metric():
+    (full, metrics), (short, short_metrics) = worker_gradient(), worker_gradient(update_weight=0.25)
+    torch.testing.assert_close(4 * short, full)
+    assert short_metrics == metrics
 
 
 def test_the_worker_does_not_swap_the_reference_and_the_old_policy():

@@ -25,7 +25,7 @@ def is_joined(config: DictConfig) -> bool:
 
 def drop_local_options(config: DictConfig) -> None:
     """A cluster got its resources from `ray start`, and Ray refuses them a second time."""
-    with open_dict(config.ray_kwargs.ray_init) as options:
+    with open_dict(options := config.ray_kwargs.ray_init):
         for name in LOCAL_OPTIONS:
             options.pop(name, None)
 

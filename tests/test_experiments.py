@@ -1,0 +1,31 @@
+"""The comparison's measures."""
+
+import experiment
+import numpy as np
+import pytest
+from compare import summary
+from experiment import Point
+
+from verl_plugins.adapter.difficulty_pools import WEIGHTS, weight_of
+
+
+def test_pools_are_weighted_by_the_latest_mean_reward():
+    assert [weight_of(mean) for mean in (0, 0.25, 0.26, 0.75, 0.76, 1)] == [0.2, 0.2, 1, 1, 0.2, 0.2]
+
+
+def test_a_run_that_misses_the_target_has_no_cost_to_it():
+    points = [Point(10, 100, 5, 100, 3.0, 0.5), Point(20, 300, 9, 300, 7.0, 0.8)]
+    missed, met = (summary("grpo", 1, 1e-4, points, target) for target in (0.85, 0.5))
+    assert (missed["tokens_to_target"], missed["seconds_to_target"], missed["tokens"]) == (None, None, 300)
+    assert (met["tokens_to_target"], met["seconds_to_target"], met["final_success"]) == (100, 3, 0.8)
+
+
+@pytest.mark.training
+def test_verls_own_trainer_is_metered_and_the_pools_learn_from_its_rewards(tmp_path):
+    overrides = ("+baseline=pools", "ballast.tickets.train=400")
+    (point,) = experiment.run(tmp_path, overrides, steps=2, every=2, budget=1e9, target=2)
+    steps = experiment.logged_steps(tmp_path).values()
+    assert 0.1 < point.success < 0.4 and point.tokens == point.episode_tokens > point.prefill_tokens > 0
+    assert 2 * 64 * 5 < point.tokens < sum(64 * step["response_length/mean"] for step in steps)
+    assert not any(name.startswith("ballast/") for step in steps for name in step)
+    assert 0 < (np.load(tmp_path / "global_step_2" / WEIGHTS) == 0.2).sum() <= 32
