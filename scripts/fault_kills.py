@@ -19,6 +19,7 @@ OVERRIDES = (
     "actor_rollout_ref.actor.ppo_mini_batch_size=8",
     "ballast.kl.beta=0.05",
     "ballast.kl.target=0.002",
+    "ballast.thrift.end_doomed=false",  # as with a user's own verifier, which the cluster test compares with this
     "ballast.router.first_interval=2",
     "ballast.shadow.every=4",
     "trainer.save_freq=2",

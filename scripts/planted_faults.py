@@ -24,7 +24,6 @@ class Case(NamedTuple):
 
 
 def cases(trained: Path) -> dict[str, Case]:
-    played_out = "ballast.thrift.end_doomed=false"  # these verifiers ignore the guardrails
     strict_shadow = "+verifier@ballast.shadow.verifier=state"
     return {
         "missing_tool": Case(101, "path", ("ballast.domain.disabled_tools=[book_repair,return_item,change_address]",)),
@@ -32,12 +31,8 @@ def cases(trained: Path) -> dict[str, Case]:
             102, "signal", ("ballast.tickets.kinds=[cancel_order]", f"actor_rollout_ref.model.path={trained}")
         ),
         "stale_weights": Case(103, "correctness", ("ballast.cpu.weight_lag=12",)),
-        "transfer_collapse": Case(
-            104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'", played_out)
-        ),
-        "gullible_verifier": Case(
-            105, "shadow_gap", (f"verifier._target_='{VERIFIERS}:Gullible'", strict_shadow, played_out)
-        ),
+        "transfer_collapse": Case(104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'")),
+        "gullible_verifier": Case(105, "shadow_gap", (f"verifier._target_='{VERIFIERS}:Gullible'", strict_shadow)),
         **{f"healthy_{number}": Case(105 + number, None) for number in (1, 2, 3)},
     }
 

@@ -14,7 +14,6 @@ STEPS, SEED, LAST_STEPS = 20, 1, 5
 GULLIBLE = (
     "verifier._target_=planted_verifiers.Gullible",
     "+verifier@ballast.shadow.verifier=state",
-    "ballast.thrift.end_doomed=false",
 )
 LEAKY = ("data.custom_cls.path=pkg://leaky_loop", "ballast.monitors.mask_guard=false", "ballast.tis.enable=false")
 REUSED = "actor_rollout_ref.actor.ppo_epochs=3"

@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 from support import judge, play, say, solution
 
+from verl_plugins.adapter.thrift import usable_thrift
+from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.episodes.early_end import is_doomed, wasted_calls
 from verl_plugins.episodes.sharing import Drawn, SharedTurns
 
@@ -94,3 +96,19 @@ def test_failed_and_repeated_calls_are_wasted(pick):
     ticket = pick("cancel_order")
     read = ("get_order", {"order_id": ticket.meta["order_id"]})
     assert wasted_calls(play(ticket, [read, say("One moment."), read, ("no_such_tool", {})])) == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "shares", "ends"),
+    [
+        ("+variant=reward_function", True, True),
+        ("actor_rollout_ref.rollout.top_p=0.9", False, True),
+        ("actor_rollout_ref.rollout.name=sglang", False, True),
+        ("verifier=exact", True, False),
+        ("+baseline=grpo", False, False),
+    ],
+)
+def test_a_saving_is_off_where_it_would_be_unsound(override, shares, ends):
+    recipe = load_recipe("aftersales", [override], with_verl=True)
+    thrift = usable_thrift(recipe.config, recipe.settings)
+    assert (thrift.share_turns, thrift.end_doomed) == (shares, ends)

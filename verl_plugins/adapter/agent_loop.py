@@ -20,7 +20,7 @@ from ..sandbox import Ticket
 from ..settings import Settings, ThriftSettings
 from ..verifiers import MESSAGE_CALL, Attempt, GuardedVerifier, Verdict
 from .codec import build_runner
-from .cpu.backend import ROLLOUT_NAME
+from .thrift import usable_thrift
 from .turns import TurnSource
 
 AGENT_NAME = "ballast"
@@ -38,7 +38,7 @@ class _Shared:
     verifier: GuardedVerifier | None  # None: verl's reward workers score
     shadow_verifier: GuardedVerifier | None
     max_prompt_tokens: int
-    can_share: bool
+    thrift: ThriftSettings
 
 
 _shared: dict[int, _Shared] = {}
@@ -59,7 +59,7 @@ class EpisodeLoop(AgentLoopBase):
         ticket = Ticket.model_validate_json(row["reward_model"]["ground_truth"])
         stage = int(row.get(STAGE_COLUMN, WHOLE_TASK))
         is_shadow = row["extra_info"].get(ROW_MARKS, {}).get("shadow")
-        thrift = shared.settings.thrift if shared.settings.enable and not is_shadow else ThriftSettings()
+        thrift = ThriftSettings() if is_shadow else shared.thrift
         turns = self._turn_source(sampling_params, row, ticket.id, thrift.share_turns)
         episode, attempt = await shared.runner.run(
             ticket, turns.generate, None if stage == WHOLE_TASK else stage, thrift
@@ -89,7 +89,7 @@ class EpisodeLoop(AgentLoopBase):
         settings, siblings = shared.settings, None
         sample = (settings.seed, task, *map(row.get, ("global_steps", "session_id", DRAW_COLUMN)))
         seed = str(sample) if settings.episode.seeded or settings.deterministic else None
-        if share and shared.can_share:
+        if share:
             count_active = getattr(self.server_manager, "count_episodes", lambda _: None)
             siblings = _groups.setdefault(group, SharedTurns(shared.stop_ids, count_active))
         # One id for a group's every turn keeps them on the server that has their prefix. With full_determinism
@@ -116,11 +116,8 @@ class EpisodeLoop(AgentLoopBase):
         scored_by_verl = config.reward.custom_reward_function.path or config.reward.reward_model.enable
         verifier = None if scored_by_verl else load_verifier(plain(config.verifier), settings.scoring)
         stricter = load_verifier(settings.shadow.verifier, settings.scoring) if settings.shadow.verifier else verifier
-        rollout = config.actor_rollout_ref.rollout
-        # Sharing needs each token's true probability, and an engine that can ban one token and keep the others' odds.
-        uncut = rollout.top_p >= 1 and rollout.top_k <= 0 and rollout.logprobs_mode == "processed_logprobs"
-        can_share = uncut and rollout.calculate_log_probs and rollout.name in ("vllm", ROLLOUT_NAME)
-        return _Shared(settings, runner, codec.stop_ids, verifier, stricter, config.data.max_prompt_length, can_share)
+        thrift = usable_thrift(config, settings)
+        return _Shared(settings, runner, codec.stop_ids, verifier, stricter, config.data.max_prompt_length, thrift)
 
 
 def _record(episode: Episode, attempt: Attempt, sampled: list[tuple[int, int]]) -> dict[str, Any]:

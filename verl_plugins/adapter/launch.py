@@ -64,7 +64,9 @@ def prepare_place(config: DictConfig) -> None:
     require_writable(folder)
     if not joined:
         _fork_workers(config)  # the server imports while the prompts are checked
-    check_prompts(config, Settings.parse(plain(config.ballast)))
+    model = Path(config.actor_rollout_ref.model.path)
+    if not (joined and model.is_absolute() and not model.exists()):  # it may be on the workers' own disks
+        check_prompts(config, Settings.parse(plain(config.ballast)))
     if joined:
         cluster.drop_local_options(config)
         _refuse(cluster.node_faults(config, folder))
