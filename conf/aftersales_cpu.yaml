@@ -9,11 +9,11 @@ ballast:
   domain: {wording: compact}
   episode: {call_format: compact, tools_in: nowhere, max_turn_tokens: 16, generation_timeout_s: 300}
   thrift: {max_wasted_calls: 4}
-  kl: {target: 0.2}
+  kl: {target: 0.2, min_beta: 0.005}
   router:
     explore: 0.3
     focus: 2
-    hope: 0.6
+    hope: 0.4
     needs_success: true
     unlock_rate: 0.5  # a long stay at the second stage unlearns when to stop allocating
     # Each wave of refills takes as long as its longest episode.
@@ -35,6 +35,6 @@ data: {train_batch_size: 16, max_prompt_length: 32, max_response_length: 400}
 
 actor_rollout_ref:
   model: {path: "${ballast_file:recipes/aftersales/start_policy}"}
-  actor: {ppo_mini_batch_size: 8, optim: {lr: 4.0e-4}}
+  actor: {ppo_mini_batch_size: 8, entropy_coeff: 0.015, optim: {lr: 3.0e-4}}
 
-trainer: {experiment_name: aftersales_cpu, total_training_steps: 150, save_freq: 30}
+trainer: {experiment_name: aftersales_cpu, total_training_steps: 100, save_freq: 30}

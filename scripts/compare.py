@@ -13,8 +13,8 @@ from experiment import Point
 
 ARMS = ("ballast", "no_stages", "grpo", "dapo", "pools")
 TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 400_000, 300, 10
-RATES, SEARCH_SEED, SEARCH_STEPS = (2e-4, 4e-4, 8e-4), 0, 20
-CHOSEN_RATES = dict.fromkeys(ARMS, 4e-4)  # by --search
+RATES, SEARCH_SEED, SEARCH_STEPS = (1.5e-4, 3e-4, 6e-4), 0, 20
+CHOSEN_RATES = dict.fromkeys(ARMS, 3e-4)
 
 
 def overrides(arm: str, seed: int, rate: float) -> list[str]:

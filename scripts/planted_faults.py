@@ -31,7 +31,7 @@ def cases(trained: Path) -> dict[str, Case]:
             102, "signal", ("ballast.tickets.kinds=[cancel_order]", f"actor_rollout_ref.model.path={trained}")
         ),
         "stale_weights": Case(103, "correctness", ("ballast.cpu.weight_lag=12",)),
-        "transfer_collapse": Case(104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'")),
+        "transfer_collapse": Case(104, "transfer_rate", (f"verifier._target_='{VERIFIERS}:PaysForTransfers'",)),
         "gullible_verifier": Case(105, "shadow_gap", (f"verifier._target_='{VERIFIERS}:Gullible'", strict_shadow)),
         **{f"healthy_{number}": Case(105 + number, None) for number in (1, 2, 3)},
     }

@@ -2,6 +2,7 @@ import inspect
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from omegaconf import OmegaConf
@@ -52,6 +53,8 @@ def test_every_shipped_config_composes_and_passes_verls_validation(recipe, overr
     if recipe.startswith("tau") and not TAU_DATA.exists():
         pytest.skip("set TAU_RETAIL_DIR to tau2-bench's retail folder")
     needed = [each for key in (recipe.split("_")[0], *overrides) for each in NEEDED.get(key, ())]
+    if "+gpus=one_lora" in overrides and not find_spec("vllm"):
+        needed.append("actor_rollout_ref.rollout.name=sglang")  # verl imports vLLM to check a LoRA rank
     config = config_of(*overrides, *needed, on_disk, recipe=recipe)
     launch.prepare(config)
     validate_config(config, need_reference_policy(config), need_critic(config))

@@ -2,4 +2,4 @@
 # verl's own trainer and loss, on the same tickets and Verifier.
 ballast: {enable: false}
 actor_rollout_ref:
-  actor: {kl_loss_coef: 0.001}  # verl's default, and the floor of Ballast's beta
+  actor: {kl_loss_coef: 0.001}  # verl's default: Ballast's first beta is meant to fall

@@ -64,7 +64,7 @@ def findings(run: Path) -> dict[str, bool]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("environment", type=Path, help="a scratch folder, built first if need be: about 9 GB")
+    parser.add_argument("environment", type=Path, help="a scratch folder, built first if need be: about 7 GB")
     parser.add_argument("--out", type=Path, default=Path("runs/vllm_check"))
     args = parser.parse_args()
     if args.out.exists():

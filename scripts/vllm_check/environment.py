@@ -46,5 +46,5 @@ def build(folder: Path) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="about 9 GB")
+    parser.add_argument("folder", type=Path, help="about 7 GB")
     print(build(parser.parse_args().folder.absolute()))

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
+import httpx
 from aiohttp import ClientError
 from omegaconf.errors import OmegaConfBaseException
 from ray.exceptions import AuthenticationError
@@ -19,7 +20,7 @@ from ..errors import BadInput
 from .recipe import load_recipe
 
 NOT_SHIPPED = ["/runs/", "/outputs/", "/checkpoints/", "/wandb/", ".venv/", "venv/", ".git/", ".env", "__pycache__/"]
-POLL_S = 2.0
+POLL_S, CONNECT_S = 2.0, 20.0
 RECONNECT_S = 300.0
 INTERRUPTED = 130
 
@@ -32,11 +33,14 @@ def run(args: argparse.Namespace) -> int:
     for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):  # Ray would prefer them to the address given
         os.environ.pop(name, None)
     try:
+        httpx.get(f"{address}/api/version", timeout=CONNECT_S)  # Ray's client asks for a token before it connects
         client = JobSubmissionClient(address)
         job = client.submit_job(entrypoint=shlex.join([args.python, *command]), runtime_env=runtime_env)
     except AuthenticationError:
-        raise BadInput(f"{address} wants its token: set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN") from None
-    except ConnectionError:
+        raise BadInput(
+            f"set RAY_AUTH_TOKEN to the token of {address}, or RAY_AUTH_MODE=disabled if it has none"
+        ) from None
+    except (ConnectionError, httpx.TransportError, httpx.InvalidURL):
         raise BadInput(f"no Ray cluster answers at {address}: give its dashboard's address, port 8265") from None
     except (RuntimeError, ValueError) as error:
         raise BadInput(f"Ray refused the job: {str(error).strip().splitlines()[-1]}") from None
