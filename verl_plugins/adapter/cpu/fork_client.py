@@ -1,6 +1,6 @@
 """Stands in for Python when Ray starts a worker: `python fork_client.py SOCKET SCRIPT ARGUMENTS...`.
 
-It asks the fork server to run the script, and lives as long as that does. Standard library only.
+It asks the fork server to run the script, and exits when and as that does. Standard library only.
 """
 
 import json
@@ -19,4 +19,4 @@ if __name__ == "__main__":
         server.sendall(
             json.dumps({"command": command, "folder": os.getcwd(), "env": dict(os.environ)}).encode() + b"\n"
         )
-        server.recv(1)
+        sys.exit(ord(server.recv(1) or b"\1"))

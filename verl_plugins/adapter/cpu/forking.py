@@ -23,6 +23,7 @@ from typing import Any
 PRELOADED = ("verl.trainer.main_ppo", "verl_plugins.adapter.cpu.client", "verl_plugins.adapter.cpu.engine")
 REAP_EVERY_S = 0.1
 MAX_SOCKET_PATH = 100
+_HAS_ENDED = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 _servers: list[subprocess.Popen[bytes]] = []  # a server ends when its standard input closes
 
@@ -54,8 +55,9 @@ def serve(listener: socket.socket) -> dict[str, Any] | None:
         readable = select.select([sys.stdin, listener, *clients], [], [], REAP_EVERY_S)[0]
         for client, pid in list(clients.items()):
             if sys.stdin in readable or client in readable or os.waitid(os.P_PID, pid, _HAS_ENDED):
-                _end(pid)
-                client.close()
+                status = _end(pid)
+                with client, contextlib.suppress(OSError):
+                    client.send(bytes([status % 256]))
                 del clients[client]
         if sys.stdin in readable:
             return None
@@ -75,15 +77,12 @@ def serve(listener: socket.socket) -> dict[str, Any] | None:
                 os.close(stream)
 
 
-_HAS_ENDED = os.WEXITED | os.WNOHANG | os.WNOWAIT
-
-
-def _end(pid: int) -> None:
-    """A worker, and whatever it started."""
+def _end(pid: int) -> int:
+    """Ends a worker and whatever it started, and returns its exit status."""
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError):
             kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _become_worker(command: list[str], folder: str, env: dict[str, str], streams: list[int]) -> None:

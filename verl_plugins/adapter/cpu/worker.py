@@ -1,6 +1,7 @@
 """verl's agent worker, for episodes that take milliseconds: building and storing each alone would cost more."""
 
 import asyncio
+import warnings
 import zlib
 from typing import Any
 
@@ -12,6 +13,8 @@ from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 
 from ..agent_loop import AGENT_NAME, DRAW_COLUMN
 from ..seams import WorkerStages
+
+warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
 
 STORE_EVERY_S = 1.0
 STORED_COLUMNS = ("uid", "data_source", "reward_model")  # what verl reads back of a data set's row
