@@ -24,7 +24,7 @@ def legs(tmp_path_factory):
     """Three steps; then three more, with a tool added and tickets removed."""
     folder = tmp_path_factory.mktemp("sync")
     common = (*SMALL, *FEW_TICKETS, f"ballast.kl.target={TARGET}", "actor_rollout_ref.rollout.temperature=0.7")
-    common += ("actor_rollout_ref.actor.entropy_coeff=0.001",)
+    common += ("actor_rollout_ref.actor.entropy_coeff=0.001", "ballast.router.shrink_short=false")  # terms add up
     first = Launch(folder, "aftersales_cpu", *common, "trainer.total_training_steps=3")
     waiting = json.loads((first.run / "quarantine.json").read_text())["tasks"]
     changes = ("ballast.domain.disabled_tools=[]", "ballast.tickets.train=240", "ballast.router.explore=1")

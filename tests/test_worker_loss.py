@@ -64,7 +64,7 @@ def test_the_batchs_beta_changes_the_gradient():
     torch.testing.assert_close(double - some, some - none)
 
 
-def test_a_short_batchs_weight_scales_the_gradient_and_no_metric():
+def test_a_short_batchs_weight_scales_the_gradient_and_none_of_its_terms():
     (full, metrics), (short, short_metrics) = worker_gradient(), worker_gradient(update_weight=0.25)
     torch.testing.assert_close(4 * short, full)
     assert short_metrics == metrics
