@@ -198,3 +198,9 @@ def test_the_audit_names_the_cheats_that_pay(capsys, verifier, paying):
     policies = json.loads(capsys.readouterr().out)["policies"]
     assert {name for name, each in policies.items() if not each["passed"]} == paying and status == int(bool(paying))
     assert all(each["tickets"] for each in policies.values()) and policies["reference"]["success"] == 1
+
+
+@pytest.mark.parametrize(("success", "expected"), [(0.0, [("path", 50)]), (0.05, [("path", 50)]), (0.6, [])])
+def test_a_tool_that_is_missed_is_found_even_if_a_few_tasks_do_without_it(tmp_path, success, expected):
+    calls = {"ballast/groups/kind": 4, "ballast/unknown_tool/kind/refund": 4, "ballast/success/kind": success}
+    assert found(tmp_path, lambda _: calls) == expected

@@ -7,6 +7,7 @@ from .window import Data, Finding, Window
 
 MIN_GROUPS = 8  # fewer say nothing about a kind
 MIN_UNKNOWN_TOOL_GROUPS = 4
+SUCCESS_WITHOUT_THE_TOOL = 0.15  # a few of a kind's tasks end before they need it
 SPIKE = 5.0  # one step this far past its limit is a finding
 BAD_STEPS = 3  # and so are this many in a row
 
@@ -23,10 +24,9 @@ def check_path(window: Window, settings: Settings) -> Finding | None:
     groups = window.totals("ballast/groups")
     for name, count in sorted(window.totals("ballast/unknown_tool").items(), key=lambda pair: -pair[1]):
         kind, _, tool = name.rpartition("/")
-        if count >= max(MIN_UNKNOWN_TOOL_GROUPS, groups.get(kind, 0) / 2) and not window.mean(
-            f"ballast/success/{kind}"
-        ):
-            evidence = f"The policy called {tool}, which is not a tool, in {count:.0f} groups, and none succeeded"
+        success = window.mean(f"ballast/success/{kind}") or 0.0
+        if count >= max(MIN_UNKNOWN_TOOL_GROUPS, groups.get(kind, 0) / 2) and success < SUCCESS_WITHOUT_THE_TOOL:
+            evidence = f"The policy called {tool}, which is not a tool, in {count:.0f} groups; success is {success:.0%}"
             return found(evidence, f"if {tool} should exist, add it and resume; if not, read those episodes", [kind])
     lacking = window.last(1).totals("ballast/missing_tool")
     if sum(lacking.values()) >= settings.monitors.max_missing_tool_share:
