@@ -35,7 +35,7 @@ def main() -> int:
     folder = Path(trainer.default_local_dir).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", RECIPE, *overrides]
-    console.print(f"python {' '.join(command[1:])}\nRay takes a minute or two to start.")
+    console.print(f"python {' '.join(command[1:])}\nRay takes half a minute to start.")
     with (folder / "train.log").open("a") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         follow(process, folder, trainer.total_training_steps, console)
     if process.returncode:

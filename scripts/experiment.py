@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,14 +12,14 @@ from runs import Training
 
 from verl_plugins.files import write_whole
 from verl_plugins.recipes.aftersales.tickets import KINDS
-from verl_plugins.run.logs import read_log
+from verl_plugins.run.logs import ENDING, read_log
 
-SUCCESS = 0.9
+SUCCESS, SHADOW_TICKETS = 0.9, 400
 METER, DUMPS, RESULT = "meter.jsonl", "shadow", "curve.json"
 RUNNABLE = [kind for kind in KINDS if kind != "warranty_repair"]
 COMMON = (
     f"ballast.tickets.kinds=[{','.join(RUNNABLE)}]",
-    "ballast.tickets.shadow=400",
+    f"ballast.tickets.shadow={SHADOW_TICKETS}",
     "ballast.monitors.report_every_s=1e9",
     "trainer.logger=[file]",
     "trainer.val_before_train=false",
@@ -42,30 +42,35 @@ def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: 
     """Trains until an evaluation reaches the target or passes the budget. An interrupted run resumes."""
     folder = folder.absolute()
     plan = [*COMMON, f"ballast.shadow.every={every}", *overrides]
-    if (folder / RESULT).exists():
-        saved = json.loads((folder / RESULT).read_text())
-        if saved["overrides"] != plan:
-            raise SystemExit(f"{folder} was run with other settings: remove it, or set --out")
-        points = [Point(**each) for each in saved["points"]]
-        if ends := [n for n, each in enumerate(points) if _ends(each, steps, budget, target)]:
-            return points[: ends[0] + 1]
-    launch = [
-        f"trainer.total_training_steps={steps}",
-        f"ballast.cpu.meter={folder / METER}",
-        f"trainer.validation_data_dir={folder / DUMPS}",
-    ]
+    if (folder / RESULT).exists() and json.loads((folder / RESULT).read_text())["overrides"] != plan:
+        raise SystemExit(f"{folder} was run with other settings: remove it, or set --out")
+
+    def is_last(point: Point) -> bool:
+        return point.success >= target or point.tokens >= budget or point.step >= steps
+
+    def has_ended() -> bool:
+        return any(map(is_last, curve(folder))) or (folder / ENDING).exists()
+
+    if not has_ended():
+        _record(folder, plan)
+        _train(folder, [*plan, f"trainer.total_training_steps={steps}", f"trainer.save_freq={every}"], has_ended)
+    if not (has_ended() and (points := curve(folder))):
+        raise SystemExit(f"the run failed: see {folder / 'train.log'}")
+    _record(folder, plan)
+    return points[: next((number for number, each in enumerate(points, 1) if is_last(each)), None)]
+
+
+def _train(folder: Path, overrides: list[str], has_ended: Callable[[], bool]) -> None:
+    files = [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
     log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
-    with Training(folder, [*plan, *launch, f"trainer.save_freq={every}"], log, warm=True) as training:
-        while training.launcher.poll() is None:
+    with Training(folder, [*overrides, *files], log, warm=True) as training:
+        while training.launcher.poll() is None and not has_ended():
             time.sleep(2)
-            if (points := curve(folder)) and _ends(points[-1], steps, budget, target):
-                time.sleep(1)  # for the checkpoint's commit
-                break
-    points = curve(folder)
-    if not (points and (_ends(points[-1], steps, budget, target) or (folder / "ending.json").exists())):
-        raise SystemExit(f"the run failed: see {training.log}")
-    write_whole(folder / RESULT, [json.dumps({"overrides": plan, "points": [asdict(each) for each in points]})])
-    return points
+        time.sleep(1)  # for the checkpoint's commit
+
+
+def _record(folder: Path, plan: list[str]) -> None:
+    write_whole(folder / RESULT, [json.dumps({"overrides": plan, "points": [asdict(each) for each in curve(folder)]})])
 
 
 def logged_steps(folder: Path) -> dict[int, dict[str, Any]]:
@@ -83,14 +88,6 @@ def curve(folder: Path) -> list[Point]:
         shared += data.get("ballast/shared_tokens", 0)
         seconds += data["timing_s/step"] - data.get("timing_s/save_checkpoint", 0)
         scores = [row["score"] for row in read_log(folder / DUMPS / f"{step}.jsonl")]
-        if "timing_s/testing" in data and len(scores) == _shadow_size():
+        if "timing_s/testing" in data and len(scores) == SHADOW_TICKETS * len(RUNNABLE) // len(KINDS):
             points.append(Point(step, tokens, prefill, tokens + shared, seconds, fmean(s >= SUCCESS for s in scores)))
     return points
-
-
-def _ends(point: Point, steps: int, budget: float, target: float) -> bool:
-    return point.success >= target or point.tokens >= budget or point.step >= steps
-
-
-def _shadow_size() -> int:
-    return 400 * len(RUNNABLE) // len(KINDS)

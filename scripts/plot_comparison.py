@@ -1,13 +1,12 @@
 """Plots the runs of compare.py, and prints what each arm needed to reach the highest level that all of them reach."""
 
 import argparse
-import json
 from pathlib import Path
 from statistics import median
 
 import matplotlib.pyplot as plt
 from compare import ARMS, TARGET
-from experiment import RESULT, Point
+from experiment import RESULT, Point, curve
 from matplotlib.ticker import EngFormatter
 
 AXES = {"tokens": "generated tokens", "episode_tokens": "tokens, were no turn shared", "seconds": "seconds of training"}
@@ -15,11 +14,8 @@ AXES = {"tokens": "generated tokens", "episode_tokens": "tokens, were no turn sh
 
 def read_curves(folder: Path) -> dict[str, list[list[Point]]]:
     files = {arm: sorted(folder.glob(f"{arm}_[0-9]*/{RESULT}")) for arm in ARMS}
-    return {
-        arm: [[Point(**each) for each in json.loads(file.read_text())["points"]] for file in found]
-        for arm, found in files.items()
-        if found
-    }
+    curves = {arm: [points for file in found if (points := curve(file.parent))] for arm, found in files.items()}
+    return {arm: seeds for arm, seeds in curves.items() if seeds}
 
 
 def plot(curves: dict[str, list[list[Point]]], out: Path) -> None:

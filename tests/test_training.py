@@ -1,4 +1,4 @@
-"""Real runs on Ray. Starting one takes a minute, so each checks many things."""
+"""Real runs on Ray. Starting one is slow, so each checks many things."""
 
 import itertools
 import json
