@@ -49,7 +49,6 @@ class Training:
         environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": IMPORT_PATH, **(env or {})}
         launcher, forked = warm_launcher() if warm else (MAIN_PPO, [])
         command = [*launcher, "--config-name", "aftersales_cpu", *forked, *overrides]
-        self.started = time.time()
         with self.log.open("a") as output:
             self.launcher = subprocess.Popen(
                 [*command, f"trainer.default_local_dir={self.folder}"],
@@ -104,8 +103,8 @@ class Training:
                 raise RuntimeError(f"the run ended or hung too early: see {self.log}")
             time.sleep(every_s)
 
-    def finish(self, limit_s: float | None = None) -> None:
-        if self.launcher.wait(limit_s):
+    def finish(self) -> None:
+        if self.launcher.wait():
             raise RuntimeError(f"the run failed: see {self.log}\n{self.log.read_text()[-3000:]}")
 
     def step(self) -> int:
