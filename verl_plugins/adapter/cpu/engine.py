@@ -4,7 +4,6 @@ Loaded through `model.external_lib`.
 """
 
 import copy
-import itertools
 import os
 from typing import Any
 
@@ -18,22 +17,29 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
 
 from ...errors import BadInput
+from .prefixes import PrefixTree
 
 PACKED_ATTENTION = "ballast_packed"
 MAX_THREADS = 8
 
 
 def packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, position_ids: Tensor, scaling: float, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    position_ids: Tensor,
+    scaling: float,
+    tree: PrefixTree | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Causal attention within each sequence of a packed row: what flash-attn does on a GPU, so nothing is padded."""
-    starts = (position_ids[0] == 0).nonzero()[:, 0].tolist()
-    lengths = [end - start for start, end in itertools.pairwise([*starts, query.shape[2]])]
-    outputs = [
-        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
-        for q, k, v in zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
-    ]
-    return torch.cat([output.transpose(1, 2) for output in outputs], 1), None
+    if tree is None:
+        starts, length = (position_ids[0] == 0).nonzero()[:, 0].tolist(), query.shape[2]
+        tree = PrefixTree.of(list(range(length)), [*starts, length])  # no two tokens alike, so nothing is shared
+    return tree.attend(query, key, value, scaling), None
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)
@@ -55,12 +61,20 @@ class CpuEngine(FSDPEngineWithLMHead):
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         """There is nowhere to offload to, and verl's way of doing it collects garbage every time."""
 
+    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, output_args = super().prepare_model_inputs(micro_batch)
+        tree = PrefixTree.of(inputs["input_ids"][0].tolist(), micro_batch["input_ids"].offsets().tolist())
+        nodes = {name: inputs[name][:, tree.token_of] for name in ("input_ids", "position_ids")}
+        return inputs | nodes | {"tree": tree}, output_args | {"tree": tree}
+
     def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
         """verl's fallback for machines without flash-attn loops over tokens in Python."""
-        log_probs = (output.logits[0] / output_args["temperature_rmpad"][:, None]).log_softmax(-1)
-        values = {"log_probs": log_probs.gather(1, output_args["input_ids_rmpad_rolled"][:, None])[:, 0]}
+        tree = output_args["tree"]
+        log_probs = (output.logits[0] / output_args["temperature_rmpad"][tree.token_of, None]).log_softmax(-1)
+        chosen = tree.node_of * log_probs.shape[1] + output_args["input_ids_rmpad_rolled"]
+        values = {"log_probs": log_probs.flatten().index_select(0, chosen)}
         if tu.get_non_tensor_data(micro_batch, "calculate_entropy", False):
-            values["entropy"] = -(log_probs.exp() * log_probs).sum(-1)
+            values["entropy"] = -(log_probs.exp() * log_probs).sum(-1).index_select(0, tree.node_of)
         offsets = micro_batch["input_ids"].offsets()
         return {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in values.items()}
 
@@ -73,7 +87,9 @@ class CpuEngine(FSDPEngineWithLMHead):
 
 @EngineRegistry.register(model_type="value_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuValueEngine(CpuEngine):
-    prepare_model_outputs = FSDPEngineWithValueHead.prepare_model_outputs
+    def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
+        output.logits = output.logits.index_select(1, output_args["tree"].node_of)
+        return FSDPEngineWithValueHead.prepare_model_outputs(self, output, output_args, micro_batch, None)
 
     def _build_module(self) -> Any:
         """verl's loader insists on flash-attn."""
