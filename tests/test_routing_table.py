@@ -98,3 +98,12 @@ def test_needs_success_keeps_a_staged_tasks_failures_from_being_ranked():
 
     assert decide([0.6, 0.05], stages=3) == decide([0.6, 0.05], stages=3, stage=1) == ("staged", "all_wrong")
     assert decide([1, 0.05], stages=3).route == decide([0.6, 0.05], stages=0).route == "train"
+
+
+def test_needs_success_always_holds_for_tasks_without_stages_too():
+    table = RoutingTable(RouterSettings(needs_success="always"), success=0.9)
+    decisions = [
+        table.route(Group(rewards), TaskHistory(), KindHistory(ever_succeeded=True), 1)
+        for rewards in ([0.6, 0.05], [1, 0.05])
+    ]
+    assert decisions == [("resting", "all_wrong"), ("train", "signal")]

@@ -76,7 +76,7 @@ def test_the_worker_does_not_swap_the_reference_and_the_old_policy():
 
 
 def targets_for(rewards, *overrides, keys=None, drift=None, masks=None, beta=0.1):
-    recipe = load_recipe("aftersales_cpu", overrides, with_verl=True)
+    recipe = load_recipe("aftersales_cpu", ("ballast.advantage.favour_hard=0", *overrides), with_verl=True)
     rows = len(rewards)
     old = torch.full((rows, 6), -1.0)
     data = {
@@ -109,6 +109,17 @@ def test_a_lone_survivor_and_padding_do_not_train_even_without_the_router():
     keys, masks = ["a_0_0", "b_0_0", "b_1_0", "padx_0_0"], [[1] * 6] * 3 + [[0] * 6]
     targets, _ = targets_for([0.8, 1, 0, 0], "ballast.router.enable=false", keys=keys, masks=masks)
     assert targets["response_mask"].any(1).tolist() == [False, True, True, False]
+
+
+def test_favour_hard_weighs_a_group_by_its_failures_per_success():
+    groups = {"hard": [1, 0, 0, 0.6, 0], "easy": [1, 0.9, 1, 1, 0], "none": [0.6, 0], "all": [1, 0.9]}
+    keys = [f"{name}_{sample}_0" for name, rewards in groups.items() for sample in range(len(rewards))]
+    rewards = [reward for each in groups.values() for reward in each]
+    plain, weighed = (
+        targets_for(rewards, f"ballast.advantage.favour_hard={power}", keys=keys)[0]["advantages"][:, 0]
+        for power in (0, 0.5)
+    )
+    assert (weighed / plain).tolist() == pytest.approx([2] * 5 + [0.5] * 5 + [1] * 4)
 
 
 def test_rows_of_one_sample_count_once():

@@ -126,6 +126,10 @@ class KlSettings(Declared):
         return self
 
 
+class AdvantageSettings(Declared):
+    favour_hard: float = Field(default=0.0, ge=0, le=1)  # a group weighs its failures per success, to this power
+
+
 class RatioSettings(Declared):
     level: Level = "tool_call"
     form: Form = "product"
@@ -144,7 +148,7 @@ class RouterSettings(Declared):
     enable: bool = True
     observe_only: bool = False
     min_std: float = Field(default=0.05, gt=0)
-    needs_success: bool = False  # a task with stages trains only on groups that hold a success
+    needs_success: bool | Literal["always"] = False  # only groups with a success train; true: of tasks with stages
     no_reward: float = 0.0  # a reward counts as positive above this
     patience: int = Field(default=4, ge=1)
     kind_patience: int = Field(default=256, ge=1)
@@ -205,6 +209,7 @@ class Settings(Declared):
     shadow: ShadowSettings = Field(default_factory=ShadowSettings)
     monitors: MonitorSettings = Field(default_factory=MonitorSettings)
     kl: KlSettings = Field(default_factory=KlSettings)
+    advantage: AdvantageSettings = Field(default_factory=AdvantageSettings)
     ratio: RatioSettings = Field(default_factory=RatioSettings)
     tis: TisSettings = Field(default_factory=TisSettings)
     router: RouterSettings = Field(default_factory=RouterSettings)

@@ -10,7 +10,7 @@ from verl.protocol import DataProto
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
-from ..objective.advantages import group_advantages
+from ..objective.advantages import group_advantages, odds_of_failure
 from ..objective.importance import truncated_weights, weight_metrics
 from ..objective.spans import call_ids_from_spans
 from ..routing.group import THRESHOLD_SLACK
@@ -88,9 +88,11 @@ def _add_advantages(
     groups = [keys[row].split("_")[0] for row in last_row]
     alive = torch.zeros(len(last_row)).index_add(0, sample_of_row, mask.sum(1).float()) > 0
 
+    def totals(token_rewards: Tensor) -> Tensor:
+        return token_rewards.sum(1)[last_row].masked_fill(~alive, torch.nan)
+
     def compare(token_rewards: Tensor) -> Any:
-        totals = token_rewards.sum(1)[last_row].masked_fill(~alive, torch.nan)
-        return group_advantages(totals, groups, algorithm.norm_adv_by_std_in_grpo)
+        return group_advantages(totals(token_rewards), groups, algorithm.norm_adv_by_std_in_grpo)
 
     outcome = compare(data["rm_scores"])
     trains = outcome.compared
@@ -98,7 +100,9 @@ def _add_advantages(
         trains = trains & (outcome.std >= settings.router.min_std * (1 - 100 * THRESHOLD_SLACK))
     mask = targets["response_mask"] = mask * trains[sample_of_row, None]
     if algorithm.adv_estimator == "grpo":
-        targets["advantages"] = targets["returns"] = compare(rewards).advantages[sample_of_row, None] * mask
+        odds = odds_of_failure(totals(data["rm_scores"]), groups, settings.scoring.success)
+        advantages = compare(rewards).advantages * odds**settings.advantage.favour_hard
+        targets["advantages"] = targets["returns"] = advantages[sample_of_row, None] * mask
     elif mask.any():
         batch = DataProto.from_dict({**data, "response_mask": mask, "token_level_rewards": rewards})
         uids = [key.split("_")[0] if row.any() else key for key, row in zip(keys, mask, strict=True)]

@@ -74,7 +74,8 @@ class RoutingTable:
         return Decision("resting", self._why_not(group))
 
     def teaches(self, group: Group, stages: int = 0) -> bool:
-        all_wrong = stages and self._settings.needs_success and not reaches(max(group.scored), self._success)
+        needs_success = self._settings.needs_success == "always" or (stages and self._settings.needs_success)
+        all_wrong = needs_success and not reaches(max(group.scored), self._success)
         return self._varies(group) and not group.best_gave_up and not all_wrong
 
     def kind_has_no_path(self, kind: KindHistory) -> bool:
