@@ -43,8 +43,10 @@ class GroupQueue:
         self._tags: dict[str, dict[str, Any]] = {}
         self._draws: tuple[int, Counter[int]] = (0, Counter())  # of each task, in this step
         self.rows = 0  # in the queue when it was last listed
+        self.rollout_seconds = 0.0  # spent so far on starting rollouts and waiting for them
 
     def submit(self, draws: list[Draw], step: int) -> None:
+        started = time.perf_counter()
         if self._draws[0] != step:
             self._draws = (step, Counter())
         rows = []
@@ -57,12 +59,15 @@ class GroupQueue:
         batch = tu.get_tensordict(collate_fn(rows))
         tu.assign_non_tensor_data(batch, "global_steps", step)
         self._start(batch)
+        self.rollout_seconds += time.perf_counter() - started
 
     def running(self) -> list[tuple[Draw, int]]:
         return [(draw, step) for draw, step, _ in self._running.values()]
 
     def collect(self) -> list[RolledOut]:
+        started = time.perf_counter()
         done, tags = self._wait()
+        self.rollout_seconds += time.perf_counter() - started
         tq.kv_clear(done, TRAIN)
         finished = set(done)
         own = {key: tag for key, tag in tags.items() if "_" in key and key.split("_")[0] in finished}

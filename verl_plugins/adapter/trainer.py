@@ -1,5 +1,6 @@
 """Ballast's trainers: verl's stages and workers, in a loop that routes groups and owns its checkpoints."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -186,7 +187,9 @@ class BallastTrainer(VerlStages):
     def _train(self, metrics: Metrics) -> KVBatchMeta | None:
         with marked_timer("gen", self.timing_raw):
             self.on_sample_begin()
+            before = self._routing_clock()
             filled, found = self.supervisor.fill(self.global_steps)
+            self.timing_raw["routing"] = self._routing_clock() - before
             self.on_sample_end()
         metrics.update(found, **{"ballast/queued_rows": self.queue.rows})
         if not filled.train:
@@ -200,6 +203,10 @@ class BallastTrainer(VerlStages):
         batch = update(self, self.queue.take(rollouts), rollouts, self.settings, self.supervisor.beta.beta, metrics)
         self.supervisor.observe_update(metrics)
         return batch
+
+    def _routing_clock(self) -> float:
+        """Stands still for rollouts and monitors."""
+        return time.perf_counter() - self.queue.rollout_seconds - self.supervisor.seconds
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.global_steps % every == 0 or self.global_steps >= self.total_training_steps)

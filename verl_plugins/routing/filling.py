@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .group import Decision, Group
-from .rollouts import RolledOut, RolloutSource
+from .rollouts import RolledOut, Rollout, RolloutSource
 from .router import Draw, Router
 
 MIN_YIELD = 0.05
@@ -63,8 +63,9 @@ class BatchFiller:
                 budget -= len(draws)
             if not self._source.running() or self._can_leave_running(step):
                 break
-            for rolled_out in self._source.collect():
-                filled.routed.append(self._route(rolled_out))
+            unwanted: list[Rollout] = []
+            filled.routed += [self._route(rolled_out, unwanted) for rolled_out in self._source.collect()]
+            self._source.discard(unwanted)  # together, because each call is a trip to the queue
         # Synchronous surplus is on-policy now and stale later, so all of it trains. Asynchronous surplus waits.
         self._ready.sort(key=lambda rolled_out: rolled_out.drawn_at)
         taken = self._batch_size if self._pipeline else len(self._ready)
@@ -79,12 +80,12 @@ class BatchFiller:
             return [Draw(next(self._in_order)) for _ in range(min(budget, math.ceil(shortfall)))]
         return self._router.draw(min(budget, math.ceil(shortfall / max(self._router.expected_yield(), MIN_YIELD))))
 
-    def _route(self, rolled_out: RolledOut) -> Routed:
+    def _route(self, rolled_out: RolledOut, unwanted: list[Rollout]) -> Routed:
         group = rolled_out.group()
         avoidable = bool(self._in_order) and not self._router.would_draw(rolled_out.draw.task)
         decision = self._router.observe(rolled_out.draw, group)
         trains = len(group.scored) >= 2 if self._in_order else decision.route == "train"
-        self._source.discard([each for each in rolled_out.rollouts if not trains or each.verdict.reward is None])
+        unwanted += [each for each in rolled_out.rollouts if not trains or each.verdict.reward is None]
         if trains:
             self._ready.append(rolled_out)
         return Routed(rolled_out, group, decision, avoidable)
