@@ -15,6 +15,7 @@ from verl_plugins.recipes.aftersales.tickets import KINDS
 from verl_plugins.run.logs import ENDING, read_log
 
 SUCCESS, SHADOW_TICKETS = 0.9, 400
+RECIPE_STEPS = 100  # a shorter run is the start of a whole one, with the same learning-rate schedule
 METER, DUMPS, RESULT = "meter.jsonl", "shadow", "curve.json"
 RUNNABLE = [kind for kind in KINDS if kind != "warranty_repair"]
 COMMON = (
@@ -53,7 +54,8 @@ def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: 
 
     if not has_ended():
         _record(folder, plan)
-        _train(folder, [*plan, f"trainer.total_training_steps={steps}", f"trainer.save_freq={every}"], has_ended)
+        length = f"trainer.total_training_steps={max(steps, RECIPE_STEPS)}"
+        _train(folder, [*plan, length, f"trainer.save_freq={every}"], has_ended)
     if not (has_ended() and (points := curve(folder))):
         raise SystemExit(f"the run failed: see {folder / 'train.log'}")
     _record(folder, plan)

@@ -16,7 +16,6 @@ GULLIBLE = (
     "+verifier@ballast.shadow.verifier=state",
 )
 LEAKY = ("data.custom_cls.path=pkg://leaky_loop", "ballast.monitors.mask_guard=false", "ballast.tis.enable=false")
-REUSED = "actor_rollout_ref.actor.ppo_epochs=3"
 RUNS = {
     "recipe": (),
     "no_router": ("ballast.router.enable=false",),
@@ -24,10 +23,12 @@ RUNS = {
     "stale_truncated": ("ballast.cpu.weight_lag=6",),
     "gullible_leaky": (*GULLIBLE, *LEAKY),
     "gullible": GULLIBLE,
-    **{f"ratio_{level}": (REUSED, f"ballast.ratio.level={level}") for level in ("token", "tool_call", "trajectory")},
+    **{f"ratio_{level}": (f"ballast.ratio.level={level}",) for level in ("token", "trajectory")},
     "fixed_beta": ("ballast.kl.adaptive=false", "ballast.kl.beta=0.05"),
     "k2": ("actor_rollout_ref.rollout.n=2",),
-    "k8": ("actor_rollout_ref.rollout.n=8",),
+    "k4": ("actor_rollout_ref.rollout.n=4",),
+    "one_pass": ("actor_rollout_ref.actor.ppo_epochs=1",),
+    "even_weights": ("ballast.advantage.favour_hard=0",),
     "ppo": ("+baseline=ppo",),
 }
 
@@ -41,11 +42,10 @@ STUDIES = {
     "all_wrong_groups": Study(("no_router", "recipe"), ("ballast/transfer_rate", "ballast/shadow/transfer_rate")),
     "stale_rollouts": Study(("stale", "stale_truncated", "recipe"), ("rollout_corr/k3_kl", "actor/ppo_kl")),
     "tool_returns": Study(("gullible_leaky", "gullible", "recipe"), ("ballast/reward", "ballast/shadow/reward")),
-    "ratio_levels": Study(
-        ("ratio_token", "ratio_tool_call", "ratio_trajectory"), ("actor/pg_clipfrac", "actor/ppo_kl")
-    ),
+    "ratio_levels": Study(("ratio_token", "recipe", "ratio_trajectory"), ("actor/pg_clipfrac", "actor/ppo_kl")),
     "beta": Study(("fixed_beta", "recipe"), ("ballast/beta", "ballast/kl")),
-    "group_size": Study(("k2", "recipe", "k8"), ("ballast/rollouts", "ballast/trained_groups")),
+    "group_size": Study(("k2", "k4", "recipe"), ("ballast/rollouts", "ballast/trained_groups")),
+    "updates": Study(("one_pass", "even_weights", "recipe"), ("ballast/kl", "ballast/shadow/success/needs_human")),
     "critic": Study(("ppo", "no_router"), ("actor/perf/max_memory_allocated_gb", "timing_s/step")),
 }
 
@@ -66,7 +66,7 @@ def main() -> None:
         for run in study.runs:
             overrides = (f"ballast.seed={SEED}", *RUNS[run])
             end = experiment.run(args.out / run, overrides, STEPS, STEPS, budget=float("inf"), target=float("inf"))[-1]
-            steps = [data for _, data in sorted(experiment.logged_steps(args.out / run).items())]
+            steps = [data for _, data in sorted(experiment.logged_steps(args.out / run).items())][:STEPS]
             table.add_row(
                 run, *(late_mean(steps, each) for each in study.metrics), f"{end.tokens:,}", f"{end.success:.0%}"
             )

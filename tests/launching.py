@@ -10,7 +10,7 @@ from runs import MAIN_PPO, SCRIPTS, warm_launcher
 
 from verl_plugins.run.logs import read_log
 
-SMALL = ("data.train_batch_size=8", "actor_rollout_ref.actor.ppo_mini_batch_size=4")
+SMALL = ("data.train_batch_size=8", "actor_rollout_ref.actor.ppo_mini_batch_size=4", "actor_rollout_ref.rollout.n=4")
 FEW_TICKETS = ("ballast.tickets.train=400", "ballast.tickets.shadow=16")
 TESTS = Path(__file__).parent
 

@@ -87,6 +87,11 @@ def test_a_bad_setting_is_refused_with_its_cause(override, cause):
         launch.prepare(config_of(override))
 
 
+@pytest.mark.parametrize(("beta", "floor"), [(0.05, 0.02), (0.01, 0.01)])
+def test_the_cpu_recipes_floor_gives_way_to_a_lower_first_beta(beta, floor):
+    assert check_config(config_of(f"ballast.kl.beta={beta}"))[0].kl.min_beta == floor
+
+
 def test_truncated_sampling_gets_a_warning_that_names_the_bias():
     assert check_config(config_of("actor_rollout_ref.rollout.temperature=0.7"))[1] == []
     (warning,) = check_config(config_of("actor_rollout_ref.rollout.top_p=0.8"))[1]

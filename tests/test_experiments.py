@@ -22,9 +22,9 @@ def test_a_run_that_misses_the_target_has_no_cost_to_it():
 
 @pytest.mark.training
 def test_verls_own_trainer_is_metered_and_the_pools_learn_from_its_rewards(tmp_path):
-    overrides = ("+baseline=pools", "ballast.tickets.train=400")
+    overrides = ("+baseline=pools", "ballast.tickets.train=400", "actor_rollout_ref.rollout.n=4")
     (point,) = experiment.run(tmp_path, overrides, steps=2, every=2, budget=1e9, target=2)
-    steps = experiment.logged_steps(tmp_path).values()
+    steps = [experiment.logged_steps(tmp_path)[step] for step in (1, 2)]
     assert 0.1 < point.success < 0.4 and point.tokens == point.episode_tokens > point.prefill_tokens > 0
     assert 2 * 64 * 5 < point.tokens < sum(64 * step["response_length/mean"] for step in steps)
     assert not any(name.startswith("ballast/") for step in steps for name in step)

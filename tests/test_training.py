@@ -25,6 +25,7 @@ def legs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sync")
     common = (*SMALL, *FEW_TICKETS, f"ballast.kl.target={TARGET}", "actor_rollout_ref.rollout.temperature=0.7")
     common += ("actor_rollout_ref.actor.entropy_coeff=0.001", "ballast.router.shrink_short=false")  # terms add up
+    common += ("ballast.kl.min_beta=0.001", "actor_rollout_ref.actor.ppo_epochs=1")
     first = Launch(folder, "aftersales_cpu", *common, "trainer.total_training_steps=3")
     waiting = json.loads((first.run / "quarantine.json").read_text())["tasks"]
     changes = ("ballast.domain.disabled_tools=[]", "ballast.tickets.train=240", "ballast.router.explore=1")

@@ -26,6 +26,7 @@ def register() -> None:
         Plugins.instance().register(BallastSearchPath)
     OmegaConf.register_new_resolver("ballast_file", lambda relative: str(PACKAGE / relative), replace=True)
     OmegaConf.register_new_resolver("ballast_not", lambda flag: not flag, replace=True)
+    OmegaConf.register_new_resolver("ballast_floor", lambda floor, start: min(floor, start or floor), replace=True)
     OmegaConf.register_new_resolver("ballast_sum", lambda *numbers: sum(numbers), replace=True)
     OmegaConf.register_new_resolver("ballast_trainer", _trainer_name, replace=True)
 

@@ -2,4 +2,5 @@
 # verl's own trainer and loss, on the same tickets and Verifier.
 ballast: {enable: false}
 actor_rollout_ref:
-  actor: {kl_loss_coef: 0.001}  # verl's default: Ballast's first beta is meant to fall
+  # Tuned on aftersales_cpu. With that recipe's own entropy bonus, episodes grow without end.
+  actor: {kl_loss_coef: 0.02, entropy_coeff: 0.005}
