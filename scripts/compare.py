@@ -14,7 +14,7 @@ from experiment import Point
 ARMS = ("ballast", "no_stages", "grpo", "dapo", "pools")
 TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 400_000, experiment.RECIPE_STEPS, 10
 RATES, SEARCH_SEED, SEARCH_STEPS = (1.5e-4, 3e-4, 6e-4), 0, 20
-CHOSEN_RATES = dict.fromkeys(ARMS, 3e-4)  # the recipe's; set each arm's to the best that --search finds
+CHOSEN_RATES = dict.fromkeys(ARMS, 3e-4)  # from --search: see docs/results.md
 
 
 def overrides(arm: str, seed: int, rate: float) -> list[str]:
