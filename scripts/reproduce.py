@@ -27,8 +27,6 @@ RUNS = {
     "fixed_beta": ("ballast.kl.adaptive=false", "ballast.kl.beta=0.05"),
     "k2": ("actor_rollout_ref.rollout.n=2",),
     "k4": ("actor_rollout_ref.rollout.n=4",),
-    "one_pass": ("actor_rollout_ref.actor.ppo_epochs=1",),
-    "even_weights": ("ballast.advantage.favour_hard=0",),
     "ppo": ("+baseline=ppo",),
 }
 
@@ -45,7 +43,6 @@ STUDIES = {
     "ratio_levels": Study(("ratio_token", "recipe", "ratio_trajectory"), ("actor/pg_clipfrac", "actor/ppo_kl")),
     "beta": Study(("fixed_beta", "recipe"), ("ballast/beta", "ballast/kl")),
     "group_size": Study(("k2", "k4", "recipe"), ("ballast/rollouts", "ballast/trained_groups")),
-    "updates": Study(("one_pass", "even_weights", "recipe"), ("ballast/kl", "ballast/shadow/success/needs_human")),
     "critic": Study(("ppo", "no_router"), ("actor/perf/max_memory_allocated_gb", "timing_s/step")),
 }
 

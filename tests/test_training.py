@@ -9,6 +9,7 @@ import torch
 from launching import FEW_TICKETS, SMALL, Launch
 from transformers import AutoModelForCausalLM
 
+from verl_plugins.adapter.queue import POLL_S
 from verl_plugins.cli.main import main
 from verl_plugins.config import PACKAGE
 from verl_plugins.run.logs import read_log
@@ -38,6 +39,11 @@ def test_there_is_no_critic_and_there_is_a_gradient(legs):
     for step in first.steps:
         assert not {"critic/vf_loss", "critic/values/mean", "timing_s/update_critic"} & set(step)
         assert step["actor/grad_norm"] > 0
+
+
+def test_routing_is_timed_without_the_wait_for_rollouts(legs):
+    for step in legs[0].steps:
+        assert 0 < step["timing_s/routing"] < step["timing_s/gen"] - POLL_S
 
 
 def test_the_rollout_engine_follows_the_trainer(legs):
