@@ -1,7 +1,6 @@
 """Sequences as a tree of their prefixes, so that a model computes once what siblings have in common."""
 
 import itertools
-import os
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +28,7 @@ class PrefixTree:
         path: list[int] = []
         for row, start in rows:  # sorted, so no earlier row shares more with this one than the last did
             if row != previous:
-                shared = len(os.path.commonprefix([previous, row]))  # type: ignore[type-var]
+                shared = next((place for place, token in enumerate(previous) if token != row[place]), len(previous))
                 own.append(len(row) - shared)
                 depths.append(len(row))
                 path = [*path[:shared], *range(len(token_of), len(token_of) + own[-1])]
