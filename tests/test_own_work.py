@@ -37,6 +37,7 @@ def test_the_single_turn_math_recipe(tmp_path):
     assert {"train", "replay"} <= {group["route"] for group in run.groups}
     assert {group["kind"] for group in run.groups} == {"carry", "no_carry"}
     assert all(step["actor/grad_norm"] > 0 and step["ballast/unscorable"] == 0 for step in run.steps)
+    assert run.output.count("No model-specific Continuous Token builder") == 1
 
 
 def stock_job(reward_file):

@@ -1,6 +1,7 @@
 """verl's agent worker, for episodes that take milliseconds: building and storing each alone would cost more."""
 
 import asyncio
+import logging
 import warnings
 import zlib
 from typing import Any
@@ -10,6 +11,7 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
+from verl.utils.tokenizer import continuous_token_wiring
 
 from ..agent_loop import AGENT_NAME, DRAW_COLUMN
 from ..seams import WorkerStages
@@ -20,9 +22,21 @@ STORE_EVERY_S = 1.0
 STORED_COLUMNS = ("uid", "data_source", "reward_model")  # what verl reads back of a data set's row
 
 
+class SaidOnce(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._said
+        self._said.add(record.getMessage())
+        return is_new
+
+
 class BundlingWorker(WorkerStages):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        continuous_token_wiring.logger.addFilter(SaidOnce())  # of a Llama, it warns at every rollout
         self._seed = OmegaConf.select(self.config, "ballast.seed")
         self._unstored: dict[str, list[tuple[str, dict[str, Any], dict[str, Any]]]] = {}
         self._storing: asyncio.Task[None] | None = None
