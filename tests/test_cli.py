@@ -108,6 +108,17 @@ def test_route_takes_thresholds_as_overrides(ballast, tmp_path):
     assert "g.jsonl:1: rewards.0" in ballast("route", jsonl(path, [{"task": "a", "rewards": ["high"]}]), status=2)
 
 
+def test_route_starts_from_a_runs_own_settings(ballast, tmp_path):
+    groups = jsonl(tmp_path / "groups.jsonl", [{"task": "a", "rewards": [0.1, 0.6]}])
+    (tmp_path / "settings.json").write_text(json.dumps({"ballast": {"router": {"needs_success": "always"}}}))
+
+    def route(*arguments):
+        return ballast("route", *arguments, "--json")[0]["route"]
+
+    assert route(tmp_path) == route(groups) == route(tmp_path, "ballast.router.min_std=0.1") == "resting"
+    assert route(tmp_path, "ballast.router.needs_success=false") == route(tmp_path, "--recipe", "aftersales") == "train"
+
+
 @pytest.mark.parametrize("with_uid", [True, False])
 def test_route_reads_a_stock_verl_dump(ballast, tmp_path, with_uid):
     from verl.trainer.ppo.v1.trainer_base import PPOTrainer
