@@ -82,14 +82,14 @@ def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster
     for name, text in {"mine.py": VERIFIER, "helper.py": "NAME = 'shipped'", "my_job.yaml": RECIPE}.items():
         (work / name).write_text(text)
     run = tmp_path / "run"
-    overrides = (*fault_kills.OVERRIDES, "trainer.total_training_steps=2", f"trainer.default_local_dir={run}")
+    overrides = (*fault_kills.OVERRIDES, f"trainer.default_local_dir={run}")  # as long, for the same learning rates
     done = submit(cluster, work, "--config-name", "my_job", *overrides)
     assert done.returncode == 0 and json.loads(done.stdout)["status"] == "SUCCEEDED", done.stderr[-6000:]
-    assert done.stderr.count("The run is in") == 1 and checkpoints.complete(run) == [run / "global_step_2"]
-    assert len(list(run.glob("global_step_2/actor/model_world_size_2_rank_*.pt"))) == 2
+    assert done.stderr.count("The run is in") == 1 and run / "global_step_6" in checkpoints.complete(run)
+    assert len(list(run.glob("global_step_6/actor/model_world_size_2_rank_*.pt"))) == 2
     workers = Counter(actor["node_id"] for actor in cluster.actors() if "WorkerDict" in actor["class_name"])
     assert list(workers.values()) == [1, 1], cluster.actors()
-    for spread, alone in zip(steps_of(run), steps_of(unbroken), strict=False):
+    for spread, alone in zip(steps_of(run)[:2], steps_of(unbroken)[:2], strict=True):
         assert spread["ballast/shipped"] == 1 and spread["training/rollout_probs_diff_max"] < 1e-4
         for name in ("actor/grad_norm", "actor/loss", "actor/entropy_loss", "ballast/kl", "ballast/reward"):
             assert spread[name] == pytest.approx(alone[name], rel=1e-3, abs=1e-7), name

@@ -125,13 +125,14 @@ def test_asynchronous_lora_with_stale_weights_and_a_plain_reward_function(tmp_pa
         *SMALL,
         *FEW_TICKETS,
         "trainer.v1.trainer_mode=colocate_async",
+        "ballast.domain.target=slow_domain:DOMAIN",
         "+variant=[reward_function,kl_in_reward,dr_grpo]",
         "actor_rollout_ref.model.lora_rank=8",
         "actor_rollout_ref.actor.optim.lr=2e-3",
         "actor_rollout_ref.rollout.n=3",
         "ballast.tis.level=tool_call",
         "ballast.cpu.weight_lag=1",
-        "trainer.total_training_steps=6",
+        "trainer.total_training_steps=8",
     )
     first, last = run.steps[0], run.steps[-1]
     assert first["rollout_corr/k3_kl"] < 1e-8 < 1e-5 < last["rollout_corr/k3_kl"] and last["ballast/tis/ess"] < 1
