@@ -25,6 +25,7 @@ RUNS = {
     "gullible": GULLIBLE,
     **{f"ratio_{level}": (f"ballast.ratio.level={level}",) for level in ("token", "trajectory")},
     "fixed_beta": ("ballast.kl.adaptive=false", "ballast.kl.beta=0.05"),
+    "low_kl_target": ("ballast.kl.target=0.02",),  # 20 steps do not reach the recipe's
     "k2": ("actor_rollout_ref.rollout.n=2",),
     "k4": ("actor_rollout_ref.rollout.n=4",),
     "ppo": ("+baseline=ppo",),
@@ -41,7 +42,7 @@ STUDIES = {
     "stale_rollouts": Study(("stale", "stale_truncated", "recipe"), ("rollout_corr/k3_kl", "actor/ppo_kl")),
     "tool_returns": Study(("gullible_leaky", "gullible", "recipe"), ("ballast/reward", "ballast/shadow/reward")),
     "ratio_levels": Study(("ratio_token", "recipe", "ratio_trajectory"), ("actor/pg_clipfrac", "actor/ppo_kl")),
-    "beta": Study(("fixed_beta", "recipe"), ("ballast/beta", "ballast/kl")),
+    "beta": Study(("fixed_beta", "recipe", "low_kl_target"), ("ballast/beta", "ballast/kl")),
     "group_size": Study(("k2", "k4", "recipe"), ("ballast/rollouts", "ballast/trained_groups")),
     "critic": Study(("ppo", "no_router"), ("actor/perf/max_memory_allocated_gb", "timing_s/step")),
 }
