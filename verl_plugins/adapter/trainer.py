@@ -70,7 +70,8 @@ class BallastTrainer(VerlStages):
         self._prepare(agent_loop_manager)
         supervisor = self.supervisor
         try:
-            self._train_to_the_end()
+            with self._watchdog.naming_deaths():
+                self._train_to_the_end()
         except RunStopped as stop:
             supervisor.ending = Ending(*str(stop).split(": ", 1))
         except Exception as error:

@@ -1,10 +1,11 @@
 """Ends a run whose actors die. verl starts rollouts without waiting on them, so it would poll for ever."""
 
+import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
@@ -22,12 +23,22 @@ class Watchdog:
         """`actors` has handles by role."""
         self._actors = [(role, handle) for role, handles in actors.items() for handle in handles]
         self._cause: str | None = None
-        self._closed = threading.Event()
+        self._closed, self._announced = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def check(self) -> None:
         if self._cause:
             raise RunStopped(f"outage: {self._cause}")
+
+    @contextlib.contextmanager
+    def naming_deaths(self) -> Iterator[None]:
+        """The trainer may call a dead actor before a ping has found it, and Ray's error names no role."""
+        try:
+            yield
+        except ActorDiedError:
+            self._announced.wait(3 * PING_EVERY_S)
+            self.check()
+            raise
 
     def close(self) -> None:
         """After a death the deadline stands, because verl's own clean-up may hang on the dead actor."""
@@ -52,6 +63,7 @@ class Watchdog:
                 pings[number] = handle.__ray_ready__.remote()
         if not self._closed.is_set():
             print(f"ballast: {self._cause}", file=sys.stderr, flush=True)
+            self._announced.set()
             time.sleep(GRACE_S)
             os._exit(1)
 
