@@ -1,13 +1,12 @@
 """The after-sales domain and its Verifier, with faults in a tenth of the episodes."""
 
 import asyncio
-import functools
 import math
 import random
 from typing import Any
 
-from verl_plugins.recipes.aftersales import DOMAIN as SOUND
-from verl_plugins.sandbox import Domain
+from hindered import hindered_domain
+
 from verl_plugins.verifiers import Attempt, StateVerifier
 
 SHARE = 0.02  # of each of five faults: a tool hangs or raises, or the verifier hangs, raises or scores NaN
@@ -20,18 +19,11 @@ OVERRIDES = (
 )
 
 
-async def _maybe_fail() -> None:
+async def _maybe_fail(**_arguments: Any) -> None:
     if (draw := random.random()) < SHARE:
         await asyncio.Event().wait()
     if draw < 2 * SHARE:
         raise ConnectionError("planted")
-
-
-@functools.wraps(SOUND.tools["get_order"].function)
-async def get_order(*args: Any, **kwargs: Any) -> Any:
-    """Nearly every episode calls it once."""
-    await _maybe_fail()
-    return SOUND.tools["get_order"].function(*args, **kwargs)
 
 
 class FlakyVerifier:
@@ -45,8 +37,4 @@ class FlakyVerifier:
         return math.nan if random.random() < SHARE else self._sound.verify(attempt)
 
 
-DOMAIN = Domain(
-    [get_order if name == "get_order" else each for name, each in SOUND.tools.items()],
-    wordings=SOUND.wordings,
-    make_ticket=SOUND.make_ticket,
-)
+DOMAIN = hindered_domain(_maybe_fail)

@@ -10,8 +10,7 @@ from ..errors import BadInput
 from ..routing.logged import read_groups
 from ..routing.scale import ScaleWatch
 from ..routing.table import KindHistory, RoutingTable, TaskHistory
-from ..run.logs import SETTINGS
-from ..run.reading import read_document
+from ..run.reading import read_settings
 from ..settings import Settings
 from .output import print_table
 
@@ -44,16 +43,19 @@ def run(args: Namespace) -> None:
 
 def _settings(args: Namespace) -> Settings:
     """A run is routed as it was trained, unless a recipe is named. Overrides come on top of either."""
-    folder = args.groups if args.groups.is_dir() else args.groups.parent
-    base = Settings.parse({} if args.recipe else read_document(folder / SETTINGS).get("ballast", {}))
-    if not args.recipe and not args.overrides:
-        return base
-    from .recipe import load_recipe
-
     if args.recipe:
-        return load_recipe(args.recipe, args.overrides).settings
-    saved = [f"ballast.router.{key}={json.dumps(value)}" for key, value in base.router.model_dump().items()]
-    return load_recipe("ballast", [*saved, f"ballast.scoring.success={base.scoring.success}", *args.overrides]).settings
+        return _composed(args.recipe, args.overrides)
+    saved = read_settings(args.groups if args.groups.is_dir() else args.groups.parent)
+    if not args.overrides:
+        return saved
+    router = [f"ballast.router.{key}={json.dumps(value)}" for key, value in saved.router.model_dump().items()]
+    return _composed("ballast", [*router, f"ballast.scoring.success={saved.scoring.success}", *args.overrides])
+
+
+def _composed(recipe: str, overrides: list[str]) -> Settings:
+    from .recipe import load_recipe  # Hydra is slow to import
+
+    return load_recipe(recipe, overrides).settings
 
 
 def _print_summary(lines: list[dict[str, Any]]) -> None:

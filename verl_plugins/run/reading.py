@@ -59,12 +59,16 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def open_run(path: Path, overrides: dict[str, Any] | None = None) -> RunRecord:
-    """`overrides` replaces settings of the run, section by section."""
     file = path / METRICS if path.is_dir() else path
-    saved = read_document(file.parent / SETTINGS).get("ballast", {})
+    return RunRecord(file.parent, read_settings(file.parent, overrides), read_metrics(file))
+
+
+def read_settings(folder: Path, overrides: dict[str, Any] | None = None) -> Settings:
+    """`overrides` replaces settings of the run, section by section."""
+    saved = read_document(folder / SETTINGS).get("ballast", {})
     for section, values in (overrides or {}).items():
         saved[section] = {**saved.get(section, {}), **values} if isinstance(values, dict) else values
-    return RunRecord(file.parent, Settings.parse(saved), read_metrics(file))
+    return Settings.parse(saved)
 
 
 def read_metrics(file: Path) -> list[tuple[int, Data]]:
