@@ -85,7 +85,8 @@ def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster
     overrides = (*fault_kills.OVERRIDES, f"trainer.default_local_dir={run}")  # as long, for the same learning rates
     done = submit(cluster, work, "--config-name", "my_job", *overrides)
     assert done.returncode == 0 and json.loads(done.stdout)["status"] == "SUCCEEDED", done.stderr[-6000:]
-    assert done.stderr.count("The run is in") == 1 and run / "global_step_6" in checkpoints.complete(run)
+    assert done.stderr.count("The run is in") == 1
+    assert checkpoints.complete(run) == [run / "global_step_4", run / "global_step_6"]
     assert len(list(run.glob("global_step_6/actor/model_world_size_2_rank_*.pt"))) == 2
     workers = Counter(actor["node_id"] for actor in cluster.actors() if "WorkerDict" in actor["class_name"])
     assert list(workers.values()) == [1, 1], cluster.actors()
