@@ -1,5 +1,6 @@
 import inspect
 import re
+import socket
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -161,7 +162,7 @@ print(Engine._build_module.__name__, Engine._build_fsdp_module.__name__)
 """
     from verl_plugins.adapter.sft import one_cpu_rank
 
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=one_cpu_rank(), cwd=tmp_path, capture_output=True, text=True
-    )
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # as when another process gets the port that verl chose
+        env = one_cpu_rank() | {"MASTER_PORT": str(taken.getsockname()[1])}
+        done = subprocess.run([sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split()[-4:] == ["WeightSender", "gloo", "_build_module", "_build_fsdp_module"], done.stderr

@@ -14,6 +14,14 @@ def _nothing(*_: Any, **__: Any) -> None:
     """There is no device to select, wait for, profile or clear."""
 
 
+def _join_group() -> None:
+    if os.environ.get("WORLD_SIZE") == "1":
+        # verl lets go of the port that it picks, and any process may take it meanwhile. A lone rank needs none.
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    else:
+        torch.distributed.init_process_group("gloo")
+
+
 class HostAsDevice:
     """`torch.cpu`, and the parts of `torch.cuda` that verl calls on any platform."""
 
@@ -67,7 +75,7 @@ class CpuPlatform(PlatformBase):
         # verl would ask torch for "cpu:gloo,cpu:gloo", which is refused. Its Ray workers call this just before they
         # look for an existing group, so this is the one place to make it.
         if {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not torch.distributed.is_initialized():
-            torch.distributed.init_process_group("gloo")
+            _join_group()
         return "gloo"
 
     def nvtx_range(self, msg: str) -> AbstractContextManager[None]:
