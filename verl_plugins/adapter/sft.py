@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -92,9 +91,7 @@ def _on_gpus(count: int) -> list[str]:
 
 def one_cpu_rank() -> dict[str, str]:
     """The environment of a process that is the whole of a CPU job."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     return {**os.environ, **rank, "VERL_PLATFORM": "cpu"}
 
 
@@ -102,9 +99,10 @@ def run_on_cpu() -> None:
     """verl's SFT entry point always starts its own process group, with a back end that torch refuses on a CPU."""
     from verl.trainer import sft_trainer
 
+    from .cpu.platform import join_group
+
     with hydra.initialize_config_dir(str(Path(sft_trainer.__file__).with_name("config")), version_base=None):
         config = hydra.compose("sft_trainer_engine", sys.argv[1:])
-    if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group("gloo")
+    join_group()
     sft_trainer.SFTTrainer(config).fit()
     torch.distributed.destroy_process_group()

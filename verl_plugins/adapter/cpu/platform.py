@@ -14,7 +14,9 @@ def _nothing(*_: Any, **__: Any) -> None:
     """There is no device to select, wait for, profile or clear."""
 
 
-def _join_group() -> None:
+def join_group() -> None:
+    if torch.distributed.is_initialized():
+        return
     if os.environ.get("WORLD_SIZE") == "1":
         # verl lets go of the port that it picks, and any process may take it meanwhile. A lone rank needs none.
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -74,8 +76,8 @@ class CpuPlatform(PlatformBase):
     def communication_backend_name(self) -> str:
         # verl would ask torch for "cpu:gloo,cpu:gloo", which is refused. Its Ray workers call this just before they
         # look for an existing group, so this is the one place to make it.
-        if {"RANK", "MASTER_ADDR"} <= os.environ.keys() and not torch.distributed.is_initialized():
-            _join_group()
+        if {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+            join_group()
         return "gloo"
 
     def nvtx_range(self, msg: str) -> AbstractContextManager[None]:
