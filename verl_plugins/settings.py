@@ -52,7 +52,7 @@ class TicketSettings(Declared):
 
 class EpisodeSettings(Declared):
     call_format: CallFormat = "hermes"
-    tools_in: Literal["template", "system_prompt", "nowhere"] = "template"
+    tools_in: Literal["template", "system_prompt", "signatures", "nowhere"] = "template"
     max_turns: int = Field(default=32, ge=1)
     max_turn_tokens: int = Field(default=512, ge=1)
     max_calls_per_turn: int = Field(default=16, ge=1)

@@ -61,9 +61,10 @@ class ChatCodec:
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         messages = [message if message["role"] == "system" else self._as_text(message) for message in messages]
-        if self._settings.tools_in == "system_prompt":
+        if (tools_in := self._settings.tools_in) in ("system_prompt", "signatures"):
             policy = [message["content"] for message in messages if message["role"] == "system"]
-            system = "\n\n".join([*policy, formats.describe_tools(self._schemas, self._settings.call_format)])
+            tools = formats.describe_tools(self._schemas, self._settings.call_format, tools_in == "signatures")
+            system = "\n\n".join([*policy, tools])
             messages = [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
         return self._builder.build_initial_tokens(messages, tools=self._template_tools)
 

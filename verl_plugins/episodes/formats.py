@@ -39,8 +39,27 @@ def read_compact(body: str, parameters: Mapping[str, Sequence[str]]) -> tuple[st
     return name, dict(zip(names, rest.split(maxsplit=len(names) - 1), strict=False))
 
 
-def describe_tools(schemas: Sequence[Mapping[str, Any]], call_format: CallFormat) -> str:
+def describe_tools(schemas: Sequence[Mapping[str, Any]], call_format: CallFormat, as_signatures: bool = False) -> str:
     """For a system prompt, where the model's chat template has no place for tools."""
     example = write_call(Call(name="NAME", arguments={"PARAMETER": "VALUE"}), call_format)
-    listing = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
+    functions = [schema["function"] for schema in schemas]
+    listing = "\n".join(_signature(each) if as_signatures else json.dumps(each, ensure_ascii=False) for each in functions)
     return f"Tools:\n{listing}\n\nCall a tool like this:\n{example}"
+
+
+def _signature(function: Mapping[str, Any]) -> str:
+    """`name(text, count: integer, choice: a|b, optional?): description`, in a third of the schema's tokens."""
+    parameters = []
+    for name, schema in function["parameters"]["properties"].items():
+        mark = "" if name in function["parameters"]["required"] else "?"
+        if "enum" in schema:
+            kind = "|".join(map(str, schema["enum"]))
+        elif schema.get("type") in ("string", "number", "integer", "boolean"):
+            kind = schema["type"]
+        else:
+            kind = json.dumps(schema, ensure_ascii=False)
+        note = f" ({schema['description']})" if "description" in schema and not kind.startswith("{") else ""
+        parameters.append(f"{name}{mark}{'' if kind == 'string' else f': {kind}'}{note}")
+    definitions = function["parameters"].get("$defs")
+    where = f" $defs: {json.dumps(definitions, ensure_ascii=False)}" if definitions else ""
+    return f"{function['name']}({', '.join(parameters)}): {function['description']}{where}"
