@@ -35,6 +35,10 @@ class ChatCodec:
         self.stop_ids = _stop_ids(tokenizer)
         self._schemas = [tool.schema for tool in domain.tools.values()]
         self._template_tools = self._schemas if settings.tools_in == "template" else None
+        self._listing = ""
+        if settings.tools_in in ("system_prompt", "signatures"):
+            as_signatures = settings.tools_in == "signatures"
+            self._listing = formats.describe_tools(self._schemas, settings.call_format, as_signatures)
         self._parameters = {
             name: list(tool.schema["function"]["parameters"]["properties"])
             for name, tool in domain.defined_tools.items()
@@ -59,12 +63,14 @@ class ChatCodec:
             tool_parser.logger.setLevel(logging.CRITICAL)  # it logs every malformed call; episodes count them
         self._require_tools_in_prompt()
 
+    def system_prompt(self, policy: str) -> str:
+        """The system message that the model is given: the policy, then the tools if `tools_in` puts them there."""
+        return "\n\n".join(filter(None, [policy, self._listing]))
+
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         messages = [message if message["role"] == "system" else self._as_text(message) for message in messages]
-        if (tools_in := self._settings.tools_in) in ("system_prompt", "signatures"):
-            policy = [message["content"] for message in messages if message["role"] == "system"]
-            tools = formats.describe_tools(self._schemas, self._settings.call_format, tools_in == "signatures")
-            system = "\n\n".join([*policy, tools])
+        if self._listing:
+            system = self.system_prompt("\n\n".join(m["content"] for m in messages if m["role"] == "system"))
             messages = [{"role": "system", "content": system}, *(m for m in messages if m["role"] != "system")]
         return self._builder.build_initial_tokens(messages, tools=self._template_tools)
 
