@@ -7,3 +7,4 @@ defaults:
 hydra:
   callbacks:
     ballast: {_target_: verl_plugins.adapter.launch.Launch}
+    ballast_guard: {_target_: verl_plugins.run.callback.GuardRun}

@@ -1,12 +1,21 @@
 import json
 import math
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from simulation import Run
 
+from verl_plugins.adapter.cpu.rendezvous import meet
+from verl_plugins.cli.main import main
 from verl_plugins.errors import BadInput
 from verl_plugins.evaluation import summarise
 from verl_plugins.files import write_whole
+from verl_plugins.monitors.averages import mean
+from verl_plugins.routing.catalog import Task
 from verl_plugins.run import checkpoints
 from verl_plugins.run.folder import claim, is_full
 from verl_plugins.run.logs import StepLog, read_log
@@ -92,3 +101,57 @@ def test_a_full_disk_is_told_from_other_errors(tmp_path):
     with pytest.raises(OSError) as full, open("/dev/full", "wb", buffering=0) as file:
         file.write(b"x")
     assert is_full(tmp_path, RuntimeError(f"wrapped: {full.value}")) and not is_full(tmp_path, OSError("other"))
+
+
+@pytest.mark.parametrize("damage", [b'{"step": 1, "da', b"\0" * 9, b"\xff", b"[1]"])
+def test_a_damaged_log_line_is_named_and_the_rest_is_kept(tmp_path, capsys, damage):
+    (path := tmp_path / "metrics.jsonl").write_bytes(b'{"step": 0}\n%s\n{"step": 2}\n{"step": 3}\n' % damage)
+    assert [row["step"] for row in read_log(path)] == [0, 2, 3]
+    StepLog(path, resume_after=2)
+    assert path.read_text() == '{"step": 0}\n{"step": 2}\n' and capsys.readouterr().err.count(f"{path}:2 is dam") == 2
+    assert (tmp_path / "metrics.superseded.jsonl").read_bytes() == damage + b'\n{"step": 3}\n'
+
+
+def test_route_reads_a_log_that_is_torn_anywhere_in_its_last_line(tmp_path, capsys):
+    line = '{"task": "café", "rewards": [0, 1]}\n'.encode()
+    for cut in range(1, len(line) - 1):
+        (tmp_path / "groups.jsonl").write_bytes(line + line[:cut])
+        assert main(["route", str(tmp_path), "--json"]) == 0
+        printed = capsys.readouterr()
+        assert printed.out.count("\n") == 1 and "groups.jsonl:2 is unfinished" in printed.err
+    (tmp_path / "groups.jsonl").write_bytes(line[:9] + b"\n" + line)
+    assert main(["route", str(tmp_path)]) == 2 and "groups.jsonl:1" in capsys.readouterr().err
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1))
+def test_the_mean_of_finite_values_is_finite(values):
+    assert math.isfinite(mean(values)) and mean([values[0]] * 2) == pytest.approx(values[0])
+
+
+@pytest.mark.parametrize(
+    ("refunds", "logged"), [([1e308], 1e308), ([sys.float_info.max], sys.float_info.max), ([math.inf, -math.inf], None)]
+)
+def test_vast_business_metrics_are_logged_monitored_and_reported(tmp_path, refunds, logged):
+    def reward(task, stage, step, rng):
+        return Verdict(rng.random(), metrics={"refund": rng.choice(refunds)})
+
+    run = Run(
+        tmp_path, [Task(str(number), "kind") for number in range(32)], reward, monitors={"business": {"refund": 5}}
+    )
+    for step in range(1, 9):
+        run.supervisor.review(step, run.advance().metrics)
+        run.supervisor.journal.write_metrics(step, run.metrics)
+    assert [row["data"]["ballast/refund"] for row in read_log(tmp_path / "metrics.jsonl")] == [
+        pytest.approx(logged)
+    ] * 8
+    assert main(["report", str(tmp_path)]) == 0
+
+
+def test_rank_0_holds_its_port_before_any_rank_learns_it():
+    told = []
+    with ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(meet, "127.0.0.1", rank, 3, told.append, lambda: b"".join(told)) for rank in (1, 2)]
+        first = meet("127.0.0.1", 0, 3, told.append, lambda: None)
+        first.set("word", "hello")
+        assert [each.result(30).get("word") for each in others] == [b"hello"] * 2
+    assert told == [str(first.port).encode()]

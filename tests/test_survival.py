@@ -11,13 +11,24 @@ import fault_kills
 import fault_stops
 import flaky
 import pytest
+import torch
 from cluster import BIN, Cluster, has_only_loopback
+from launching import FEW_TICKETS, SMALL, Launch
+from peft import LoraConfig, get_peft_model
 from runs import groups_of, steps_of, train
+from transformers import AutoModelForCausalLM
 
+from verl_plugins.cli.main import main
+from verl_plugins.config import PACKAGE
+from verl_plugins.objective.advantages import odds_of_failure
 from verl_plugins.run import checkpoints
+from verl_plugins.run.logs import read_log
+from verl_plugins.run.reading import read_settings
+from verl_plugins.sampling.models import load_policy
 
 pytestmark = pytest.mark.training
 
+QUERY = "model.layers.0.self_attn.q_proj"
 VERIFIER = """
 from helper import NAME
 from verl_plugins.verifiers import StateVerifier
@@ -58,6 +69,47 @@ def test_failing_episodes_are_counted_and_a_dead_worker_ends_the_run_cleanly(tmp
     rewards = [reward for group in groups_of(tmp_path / "run") if group["step"] <= 4 for reward in group["rewards"]]
     assert sum(step["ballast/unscorable"] for step in steps) == rewards.count(None) > 0
     assert any(step.get("actor/grad_norm", 0) > 0 for step in steps)
+
+
+def test_a_run_on_an_existing_adapter_resumes_and_keeps_its_secrets(tmp_path):
+    start = AutoModelForCausalLM.from_pretrained(PACKAGE / "recipes/aftersales/start_policy")
+    adapter = get_peft_model(start, LoraConfig(r=4, lora_alpha=64, target_modules=["q_proj", "v_proj"]))
+    adapter.save_pretrained(tmp_path / "adapter")
+    overrides = (
+        *SMALL,
+        *FEW_TICKETS,
+        f"actor_rollout_ref.model.lora_adapter_path={tmp_path / 'adapter'}",
+        "actor_rollout_ref.model.lora_rank=4",
+        "ballast.advantage.favour_hard=1",
+        "+ballast.domain.options={password:${oc.env:DB_PASSWORD},url:'postgres://me:hunter2-in-url@db/shop'}",
+    )
+    env = {"DB_PASSWORD": "hunter2-in-env"}
+    legs = [
+        Launch(tmp_path, "aftersales_cpu", *overrides, f"trainer.total_training_steps={n}", env=env) for n in (2, 3)
+    ]
+    run = legs[1].run
+    assert "Resuming from" in legs[1].output and legs[1].lines[:3] == legs[0].lines
+    assert checkpoints.complete(run) == [run / "global_step_2", run / "global_step_3"]
+
+    assert not any("hunter2" in leg.output for leg in legs)
+    assert [each for each in run.rglob("*") if each.is_file() and b"hunter2" in each.read_bytes()] == []
+    assert read_settings(run).domain.options["password"] == "${oc.env:DB_PASSWORD}"
+    assert main(["route", str(run)]) == main(["report", str(run)]) == 0
+
+    for group in read_log(run / "trajectories.jsonl"):
+        rewards = torch.tensor([each["verdict"]["reward"] for each in group["trajectories"]])
+        odds = odds_of_failure(rewards, ["group"] * len(rewards), 0.9)
+        expected = odds * (rewards - rewards.mean()) / rewards.std()
+        assert [each["advantage"] for each in group["trajectories"]] == pytest.approx(expected.tolist(), abs=1e-3)
+
+    weights = torch.load(run / "global_step_3/actor/model_world_size_1_rank_0.pt", weights_only=False)
+    base, low, high = (
+        getattr(weight := weights[f"base_model.model.{QUERY}.{part}.weight"], "_local_tensor", weight)
+        for part in ("base_layer", "lora_A.default", "lora_B.default")
+    )
+    merged = load_policy(str(run))[0].get_submodule(QUERY).weight
+    assert high.any()
+    torch.testing.assert_close(merged - base, 64 / 4 * high @ low, atol=1e-6, rtol=1e-3)
 
 
 @pytest.fixture(scope="module")

@@ -71,6 +71,14 @@ def refuse_overlap(train: Any, shadow: Any, prompt_key: str = "prompt") -> None:
         )
 
 
+def fingerprint(dataset: Any, prompt_key: str = "prompt") -> str:
+    """Changes with what the tasks ask and expect, and not with their order."""
+    if isinstance(dataset, TicketDataset):
+        tasks = (_digest(ticket.model_dump(mode="json", exclude_defaults=True)) for ticket in dataset.tickets)
+        return _digest(sorted(tasks))
+    return _digest(sorted(_content(row, prompt_key) for row in _rows(dataset, prompt_key)))
+
+
 def _fingerprints(dataset: Any, prompt_key: str) -> Iterator[tuple[str, list[str]]]:
     if isinstance(dataset, TicketDataset):
         for ticket in dataset.tickets:

@@ -1,5 +1,6 @@
 """Rollouts in verl's TransferQueue, as a source for the batch filler."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -18,7 +19,8 @@ from ..errors import RunStopped
 from ..reward import marked
 from ..routing.rollouts import RolledOut, Rollout
 from ..routing.router import Draw
-from ..run.journal import Segments
+from ..run.journal import Segments, Trained
+from ..run.urls import mask_urls
 from ..verifiers import Verdict
 from .agent_loop import DRAW_COLUMN, EPISODE_FIELD, STAGE_COLUMN, WHOLE_TASK
 
@@ -138,9 +140,18 @@ def read_text(keys: list[str], tokenizer: Any) -> list[Segments]:
     return texts
 
 
+def read_trained(keys: list[str]) -> list[Trained]:
+    """After the update, which leaves its advantages and its mask in the queue."""
+    data = tq.kv_batch_get(keys, TRAIN, ["advantages", "response_mask"])
+    rows = zip(data["advantages"].unbind(), data["response_mask"].unbind(), strict=True)
+    trained = [advantages[mask.bool()].double() for advantages, mask in rows]
+    return [Trained(round(float(each.sum()) / max(len(each), 1), 6), len(each)) for each in trained]
+
+
 def _verdict(score: float, info: dict[str, Any]) -> Verdict:
     if "scorable" in info and "verdict" in info:
-        return Verdict.from_json(info["verdict"])
+        verdict = Verdict.from_json(info["verdict"])
+        return dataclasses.replace(verdict, error=mask_urls(verdict.error)) if verdict.error else verdict
     if not math.isfinite(score):
         return Verdict.unscorable(f"the reward function returned {score}")
     return Verdict(score, gave_up=bool(info.get("gave_up", False)))

@@ -1,13 +1,18 @@
 """Checkpoints: verl writes the weights, and Ballast chooses, commits and prunes them."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
+from ..errors import BadInput
 from ..run import checkpoints
 from ..run.best import BestPolicy
-from ..run.lora import merge_adapter
+from ..run.folder import ABANDONED
+from ..run.lora import merge_adapter, merge_with_peft
+from ..run.notices import warn
 from .seams import VerlStages
 
 
@@ -20,23 +25,34 @@ class Saver:
         trainer.max_actor_ckpt_to_keep = trainer.max_critic_ckpt_to_keep = None
         if "hf_model" not in section.actor.checkpoint.save_contents:
             section.actor.checkpoint.save_contents.append("hf_model")  # the best policy is a copy of it
-        self._lora_scale = section.model.lora_rank and section.model.lora_alpha / section.model.lora_rank
-        if trainer.resume_mode == "auto":
-            found = checkpoints.complete(self._folder)
-            trainer.resume_mode = "resume_path" if found else "disable"
-            trainer.resume_from_path = str(found[-1]) if found else None
-        resuming = trainer.resume_mode == "resume_path"
-        self.resumed_state = checkpoints.read_state(Path(trainer.resume_from_path)) if resuming else None
+        self._merge = adapter_merger(section.model)
+        self._start = _starting_point(trainer)
+        trainer.resume_mode = "resume_path" if self._start else "disable"
+        trainer.resume_from_path = str(self._start) if self._start else None
+        self.resumed_state = checkpoints.read_state(self._start) if self._start else None
         checkpoints.remove_unfinished(self._folder)
-        self.best = BestPolicy(self._folder, resuming)
+        live = checkpoints.complete(self._folder)
+        self.leaves_history = bool(live) and not (self._start and self._start.resolve() == live[-1].resolve())
+        self.best = BestPolicy(self._folder, self._start is not None)
         self.pending: Path | None = None
+
+    def start_history(self) -> None:
+        """Once the weights have loaded, so that a launch that fails sooner abandons nothing."""
+        if self.leaves_history or not self._start:
+            is_own = self._start in checkpoints.complete(self._folder)
+            self.best.abandon_after(checkpoints.step_of(self._start) if self._start and is_own else 0)
+        if self.leaves_history:
+            warn(
+                f"the run goes on from {self._start or 'step 0'}, and abandons its other checkpoints. "
+                f"They stay on disk, and move to {self._folder / ABANDONED} when a step needs their name"
+            )
+        checkpoints.continue_from(self._folder, self._start)
 
     def write_weights(self, trainer: VerlStages) -> None:
         """Only while the rollout engine sleeps, because they share memory."""
         self.pending = checkpoints.begin(self._folder, trainer.global_steps)
         trainer.save_weights()
-        if self._lora_scale:
-            merge_adapter(self.pending / "actor" / "huggingface", self._lora_scale)
+        self._merge(self.pending / "actor" / "huggingface")
 
     def commit(self, state: dict[str, Any], shadow_success: float | None) -> None:
         assert self.pending
@@ -44,3 +60,37 @@ class Saver:
             self.best.keep(self.pending, checkpoints.step_of(self.pending), shadow_success)
         checkpoints.commit(self.pending, state, self._keep)
         self.pending = None
+
+
+def _starting_point(trainer: DictConfig) -> Path | None:
+    folder, mode = Path(trainer.default_local_dir), trainer.resume_mode
+    if mode in ("auto", "disable"):
+        return checkpoints.latest(folder) if mode == "auto" else None
+    if mode != "resume_path":
+        raise BadInput(f"trainer.resume_mode={mode}: choose auto, disable or resume_path")
+    start = Path(trainer.resume_from_path or "").expanduser().absolute()
+    if not (start.is_dir() and start.name.startswith("global_step_")):
+        raise BadInput(
+            f"trainer.resume_from_path={trainer.resume_from_path} is not a checkpoint's global_step_N folder"
+        )
+    return folder / start.name if start.parent.resolve() == folder.resolve() else start
+
+
+def adapter_merger(model: DictConfig) -> Callable[[Path], None]:
+    if not model.lora_rank:
+        return lambda _: None
+    if not model.lora_adapter_path:
+        return partial(merge_adapter, scale=model.lora_alpha / model.lora_rank)
+    from peft import PeftConfig
+    from transformers import AutoConfig
+    from verl.utils.fs import copy_to_local
+    from verl.utils.model import get_hf_auto_model_class
+
+    def load(folder: Path, **options: Any) -> Any:
+        trust = {"trust_remote_code": model.trust_remote_code}
+        kind = get_hf_auto_model_class(AutoConfig.from_pretrained(folder, **trust))
+        return kind.from_pretrained(folder, **trust, **options)
+
+    # verl builds this adapter from its own config, whatever lora_rank and lora_alpha say.
+    peft_config = PeftConfig.from_pretrained(copy_to_local(model.lora_adapter_path))
+    return partial(merge_with_peft, peft_config=peft_config, load=load)

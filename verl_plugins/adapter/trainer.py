@@ -1,12 +1,13 @@
 """Ballast's trainers: verl's stages and workers, in a loop that routes groups and owns its checkpoints."""
 
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transfer_queue as tq
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from tqdm import tqdm
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1.trainer_base import register_trainer
@@ -21,26 +22,29 @@ from ..errors import BadInput, RunStopped
 from ..report.refresher import ReportRefresher
 from ..routing.ending import Ending
 from ..routing.filling import Pipeline
-from ..run import checkpoints
+from ..run import checkpoints, secrets
 from ..run.folder import claim, is_full
-from ..run.supervisor import Supervisor, warn
+from ..run.notices import warn
+from ..run.supervisor import Supervisor
 from ..settings import Settings
 from . import shadow
-from .dataset import TicketDataset, catalog_of, collate_shadow, refuse_overlap
+from .dataset import TicketDataset, catalog_of, collate_shadow, fingerprint, refuse_overlap
 from .loss import WorkerLoss
 from .order import stock_order
-from .queue import GroupQueue, read_text
+from .queue import GroupQueue, read_text, read_trained
 from .saving import Saver
 from .seams import Metrics, VerlStages
 from .update import update
 from .watchdog import Watchdog, queue_actors
 
 MIN_SHADOW_TASKS = 100
+VAL_ONLY = "val_only"
 PROGRESS = {"success": "ballast/success", "shadow": "ballast/shadow/success", "kl": "ballast/kl"}
 
 
 class BallastTrainer(VerlStages):
     def __init__(self, config: DictConfig) -> None:
+        self._shown = secrets.reveal(config)
         self.settings = Settings.parse(plain(config.ballast))
         self.folder = Path(config.trainer.default_local_dir)
         # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
@@ -62,6 +66,7 @@ class BallastTrainer(VerlStages):
             refuse_overlap(self.train_dataset, self.val_dataset, prompt_key)
             if len(self.val_dataset) < MIN_SHADOW_TASKS:
                 warn(f"the shadow set has {len(self.val_dataset)} tasks; under {MIN_SHADOW_TASKS}, noise hides faults")
+            self.saver.best.measure_on(f"{fingerprint(self.val_dataset, prompt_key)} {self.settings.scoring.success:g}")
         self._catalog = catalog_of(self.train_dataset, prompt_key)
         if not self.total_training_steps:
             raise BadInput("there are fewer tasks than data.train_batch_size: set trainer.total_training_steps")
@@ -89,7 +94,8 @@ class BallastTrainer(VerlStages):
         print(f"ballast: {f'mastered: {ending.message}. ' if ending else ''}The run is in {self.folder}")
 
     def _disk_full(self) -> RunStopped:
-        checkpoints.remove_unfinished(self.folder)
+        with suppress(OSError):  # there may be no room even to mend verl's tracker
+            checkpoints.remove_unfinished(self.folder)
         kept = checkpoints.complete(self.folder)
         resume = f"resume from {kept[-1].name}, which is whole" if kept else "start over"
         return RunStopped(f"disk_full: the disk of {self.folder} is full. Free some space and launch again to {resume}")
@@ -117,7 +123,8 @@ class BallastTrainer(VerlStages):
         self.agent_loop_manager = agent_loop_manager
         SkipManager.init(config)
         names = (config.trainer.project_name, config.trainer.experiment_name)
-        self.logger = Tracking(*names, config.trainer.logger, OmegaConf.to_container(config, resolve=True))
+        shown = secrets.for_display(config, self._shown)
+        self.logger = Tracking(*names, config.trainer.logger, shown)
         self.validation_generations_logger = ValidationGenerationsLogger(*names)
         self.prev_step_profile = False
         self.curr_step_profile = self.global_steps + 1 in (config.global_profiler.steps or ())
@@ -137,18 +144,24 @@ class BallastTrainer(VerlStages):
         self.queue = GroupQueue(
             self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check
         )
+        logs = self.folder
+        if config.trainer.val_only and self.saver.leaves_history:
+            logs /= VAL_ONLY  # to measure another checkpoint is no rollback
+        else:
+            self.saver.start_history()
         self.supervisor = Supervisor(
             settings,
             self._catalog,
             self.queue,
             config.data.train_batch_size,
-            self.folder,
+            logs,
             self.pipeline(),
             partial(stock_order, config.data, self.train_dataset),
             self.global_steps,
             self.saver.resumed_state,
+            Settings.parse(shown["ballast"]),
         )
-        self._report = ReportRefresher(self.folder, settings.monitors.report_every_s)
+        self._report = ReportRefresher(logs, settings.monitors.report_every_s)
 
     def _run_step(self) -> Metrics:
         trainer, step, supervisor = self.config.trainer, self.global_steps, self.supervisor
@@ -195,13 +208,14 @@ class BallastTrainer(VerlStages):
         metrics.update(found, **{"ballast/queued_rows": self.queue.rows})
         if not filled.train:
             return None
+        sample = filled.train[self.global_steps % len(filled.train)]
+        keys = [each.keys[-1] for each in sample.rollouts if each.verdict.reward is not None]
         with self.supervisor.timed():
-            sample = filled.train[self.global_steps % len(filled.train)]
-            self.supervisor.journal.write_sample(
-                self.global_steps, sample, partial(read_text, tokenizer=self.tokenizer)
-            )
+            texts = read_text(keys, self.tokenizer)  # before the update rewrites the mask that tells the speakers apart
         rollouts = [each for group in filled.train for each in group.rollouts if each.verdict.reward is not None]
         batch = update(self, self.queue.take(rollouts), rollouts, self.settings, self.supervisor.beta.beta, metrics)
+        with self.supervisor.timed():
+            self.supervisor.journal.write_sample(self.global_steps, sample, lambda _: texts, read_trained(keys))
         self.supervisor.observe_update(metrics)
         return batch
 

@@ -17,6 +17,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from ..errors import BadInput
+from ..run.urls import mask_urls
 from .recipe import load_recipe
 
 NOT_SHIPPED = ["/runs/", "/outputs/", "/checkpoints/", "/wandb/", ".venv/", "venv/", ".git/", ".env", "__pycache__/"]
@@ -105,7 +106,7 @@ def _follow(client: JobSubmissionClient, job: str, out: TextIO) -> Any:
     def show(text: str, end: int) -> None:
         nonlocal shown, reached
         if end > shown:
-            print(text[shown - end :], end="", file=out, flush=True)
+            print(mask_urls(text[shown - end :]), end="", file=out, flush=True)
         shown, reached = max(shown, end), time.monotonic()
 
     async def tail() -> None:

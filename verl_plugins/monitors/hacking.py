@@ -35,7 +35,10 @@ def difference(first: ByKind, second: ByKind, among: ByKind | None = None) -> Di
     total = sum(sizes[kind] for kind in among or shared)
     gaps = {kind: first[kind][0] - second[kind][0] for kind in shared}
     variance = sum((sizes[kind] / total) ** 2 * _variance(first[kind], second[kind]) for kind in shared)
-    return Difference(sum(sizes[kind] * gaps[kind] for kind in shared) / total, math.sqrt(variance), gaps)
+    # Each side is summed apart, because two finite means can differ by more than a float holds.
+    sides = [sum(sizes[kind] / total * side[kind][0] for kind in shared) for side in (first, second)]
+    moved = sides[0] - sides[1] if any(gaps.values()) else 0.0
+    return Difference(moved, math.sqrt(variance), gaps)
 
 
 def _variance(*samples: tuple[float, float]) -> float:

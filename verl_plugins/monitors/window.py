@@ -1,10 +1,11 @@
 """A stretch of a run's metrics, and what a check finds in it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
+
+from .averages import mean
 
 Data = Mapping[str, float | None]
 NOISE_SIGMAS = 3.0
@@ -44,7 +45,7 @@ class Window:
 
     def mean(self, name: str) -> float | None:
         values = [value for _, data in self.rows if (value := data.get(name)) is not None]
-        return fmean(values) if values else None
+        return mean(values) if values else None
 
     def totals(self, prefix: str) -> dict[str, float]:
         """Sums of the metrics `prefix/SUFFIX`, by suffix."""
@@ -55,12 +56,13 @@ class Window:
 
     def by_kind(self, name: str, count: str) -> dict[str, tuple[float, float]]:
         """Each kind's mean of `name/KIND`, weighted by `count/KIND`, and the total count."""
-        sums: dict[str, tuple[float, float]] = {}
+        values: defaultdict[str, list[float]] = defaultdict(list)
+        weights: defaultdict[str, list[float]] = defaultdict(list)
         for _, data in self.rows:
             for kind, value in under(data, name).items():
-                weight, (total, seen) = data.get(f"{count}/{kind}") or 1.0, sums.get(kind, (0.0, 0.0))
-                sums[kind] = (total + weight * value, seen + weight)
-        return {kind: (total / seen, seen) for kind, (total, seen) in sums.items()}
+                values[kind].append(value)
+                weights[kind].append(max(data.get(f"{count}/{kind}") or 1.0, 1.0))
+        return {kind: (mean(values[kind], weights[kind]), sum(weights[kind])) for kind in values}
 
     def onset(self, is_bad: Callable[[Data], bool]) -> int:
         """The first step from which most steps are bad, taking the start that fits best."""

@@ -4,9 +4,9 @@ import html
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
+from ..monitors.averages import mean
 from ..run.reading import RunRecord
 
 MAX_POINTS, MAX_LINES = 400, 16
@@ -55,6 +55,11 @@ def figures(run: RunRecord) -> list[dict[str, Any]]:
     return [{"title": chart.title, "data": _traces(chart, series)} for chart in charts]
 
 
+def _rounded(value: float) -> float:
+    """The largest floats round up to infinity, which a browser's JSON refuses."""
+    return rounded if math.isfinite(rounded := float(f"{value:.4g}")) else value
+
+
 def _traces(chart: Chart, series: dict[str, list[tuple[int, float]]]) -> list[dict[str, Any]]:
     lines = {
         label or name.removeprefix(metric): points
@@ -69,7 +74,7 @@ def _traces(chart: Chart, series: dict[str, list[tuple[int, float]]]) -> list[di
         trace = {
             "name": html.escape(label, quote=False),  # Plotly reads tags in labels
             "x": [each[-1][0] for each in bins],
-            "y": [float(f"{fmean(value for _, value in each):.4g}") for each in bins],
+            "y": [_rounded(mean([value for _, value in each])) for each in bins],
             "mode": "lines+markers" if len(bins) < 15 else "lines",
             "yaxis": "y2" if label in chart.right else "y",
         }

@@ -1,7 +1,6 @@
 """Fills the report's template."""
 
 import importlib.util
-import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ..files import write_whole
 from ..routing.storage import summarise_quarantine
-from ..run.logs import ENDING, QUARANTINE, TRAJECTORIES
+from ..run.logs import ENDING, QUARANTINE, TRAJECTORIES, parse_row
 from ..run.reading import RunRecord
 from .charts import figures
 
@@ -55,7 +54,7 @@ def _sampled_groups(path: Path, share: float) -> list[dict[str, Any]]:
             start, line = file.tell(), file.readline()
             if line.endswith(b"\n") and sum(map(len, lines.values())) + len(line) <= MAX_GROUP_BYTES * share:
                 lines[start] = line
-    return [json.loads(line) for line in lines.values()]
+    return [group for line in lines.values() if (group := parse_row(line)) and "trajectories" in group]
 
 
 def _plotly_js() -> str:

@@ -10,8 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ..errors import BadInput, describe
-from ..files import read_jsonl
-from ..run.logs import GROUPS, LOG_VERSION
+from ..run.logs import GROUPS, LOG_VERSION, read_growing
 from .group import Group
 
 MAX_REWARD = 1e100  # squares of larger numbers overflow
@@ -48,7 +47,7 @@ def read_groups(path: Path) -> Iterator[LoggedGroup]:
         dumps = sorted((each for each in path.glob("*.jsonl") if each.stem.isdigit()), key=lambda each: int(each.stem))
         files = [path / GROUPS] if (path / GROUPS).exists() else dumps
     for file in files:
-        rows = read_jsonl(file)
+        rows = read_growing(file)
         if (first := next(rows, None)) is not None:
             rows = itertools.chain([first], rows)
             is_dump = "score" in first[1] and "rewards" not in first[1]

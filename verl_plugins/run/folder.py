@@ -2,16 +2,19 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from ..errors import BadInput
 
-LOCK = ".lock"
+LOCK, LAUNCH_LOCK = ".lock", ".launch.lock"  # the trainer's, and its launcher's, which starts long before
+ABANDONED = "abandoned"
 LOCK_PATIENCE_S = 15.0  # a killed run's workers take a moment to end
 FULL_BELOW_BYTES = 1 << 20
 
@@ -28,10 +31,10 @@ def require_writable(folder: Path) -> None:
         ) from None
 
 
-def claim(folder: Path, patience_s: float = LOCK_PATIENCE_S) -> IO[bytes]:
+def claim(folder: Path, patience_s: float = LOCK_PATIENCE_S, name: str = LOCK) -> IO[bytes]:
     """The folder is this process's until the file is closed, or the process ends in any way."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock, deadline = (folder / LOCK).open("ab"), time.monotonic() + patience_s
+    lock, deadline = (folder / name).open("ab"), time.monotonic() + patience_s
     while True:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -44,6 +47,20 @@ def claim(folder: Path, patience_s: float = LOCK_PATIENCE_S) -> IO[bytes]:
         except OSError:  # some network file systems have no locks
             pass
         return lock
+
+
+def set_aside(folder: Path) -> None:
+    """Frees the name of a folder in a run. It keeps that name under `abandoned/N`, since verl reads the step off it."""
+    places = (folder.parent / ABANDONED / str(number) / folder.name for number in itertools.count(1))
+    place = next(each for each in places if not each.exists())
+    place.parent.mkdir(parents=True, exist_ok=True)
+    folder.rename(place)
+
+
+def flush(paths: Iterable[Path]) -> None:
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def is_full(folder: Path, error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..routing import storage
 from ..routing.filling import Filled, Routed
@@ -12,6 +12,13 @@ from ..routing.router import Router
 from .logs import GROUPS, METRICS, QUARANTINE, TRAJECTORIES, StepLog, as_numbers, write_json
 
 Segments = list[tuple[bool, str]]  # a trajectory's text in runs, each with whether the loss sees it
+
+
+class Trained(NamedTuple):
+    """What the loss took from a trajectory."""
+
+    advantage: float  # the mean over its trained tokens; 0 if it has none
+    trained_tokens: int
 
 
 class Journal:
@@ -32,14 +39,22 @@ class Journal:
             self._quarantine_size = size
             write_json(self._folder / QUARANTINE, {"step": step, "tasks": storage.quarantined(self._router)})
 
-    def write_sample(self, step: int, rolled_out: RolledOut, read: Callable[[list[str]], list[Segments]]) -> None:
+    def write_sample(
+        self,
+        step: int,
+        rolled_out: RolledOut,
+        read: Callable[[list[str]], list[Segments]],
+        trained: list[Trained] | None = None,
+    ) -> None:
+        """`trained` has an entry for each scorable rollout. Without it, the group's plain advantages are logged."""
         scorable = [each for each in rolled_out.rollouts if each.verdict.reward is not None]
-        advantages = [advantage for advantage in rolled_out.group().advantages() if advantage is not None]
+        plain = [{"advantage": each} for each in rolled_out.group().advantages() if each is not None]
+        figures = [each._asdict() for each in trained] if trained else plain
         texts = read([each.keys[-1] for each in scorable])
         task = self._router.catalog[rolled_out.draw.task]
         trajectories = [
-            {"verdict": vars(each.verdict), "advantage": advantage, "segments": segments}
-            for each, advantage, segments in zip(scorable, advantages, texts, strict=True)
+            {"verdict": vars(each.verdict) | {"metrics": as_numbers(each.verdict.metrics)}, **own, "segments": segments}
+            for each, own, segments in zip(scorable, figures, texts, strict=True)
         ]
         row = {"task": task.id, "kind": task.kind, "stage": rolled_out.draw.stage, "trajectories": trajectories}
         self._trajectories.append(step, [row])

@@ -4,9 +4,9 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import Any
 
+from ..monitors.averages import mean
 from ..routing.catalog import Catalog
 from ..routing.filling import Filled, Routed
 from ..routing.group import ROUTES, reaches
@@ -36,7 +36,7 @@ def outcome_metrics(outcomes: Iterable[tuple[str, Verdict]], success: float) -> 
         }.items():
             values[name].append(value)
             values[f"{name}/{kind}"].append(value)
-    return {name: fmean(each) for name, each in values.items()} | episodes
+    return {name: mean(each) for name, each in values.items()} | episodes
 
 
 def is_whole(routed: Routed, catalog: Catalog) -> bool:
@@ -96,7 +96,7 @@ def _group_metrics(groups: Sequence[Routed], catalog: Catalog, no_reward: float)
         names = {name for rollout in routed.rolled_out.rollouts for name in rollout.episode.get("unknown_tools", ())}
         unknown.update(f"unknown_tool/{kind}/{name}" for name in sorted(names) if TOOL_NAME.fullmatch(name))
     return (
-        {name: fmean(each) for name, each in values.items()} | counts | dict(unknown.most_common(UNKNOWN_TOOLS_LOGGED))
+        {name: mean(each) for name, each in values.items()} | counts | dict(unknown.most_common(UNKNOWN_TOOLS_LOGGED))
     )
 
 

@@ -1,7 +1,6 @@
 """Opens a run, or a bare metrics file, from outside."""
 
 import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from ..files import read_jsonl
 from ..monitors.diagnosis import Diagnosis
 from ..monitors.window import Data, Finding, under
 from ..settings import Settings
-from .logs import ENDING, LOG_VERSION, METRICS, SETTINGS
+from .logs import ENDING, LOG_VERSION, METRICS, SETTINGS, as_numbers
 
 
 @dataclass(frozen=True)
@@ -82,10 +81,8 @@ def read_metrics(file: Path) -> list[tuple[int, Data]]:
             raise BadInput(
                 f'{place}: a metrics line is {{"step": N, "data": {{...}}}}, as verl\'s file logger writes it'
             )
-        numbers = ((name, value) for name, value in row["data"].items() if value is None or type(value) in (int, float))
-        steps.setdefault(row["step"], {}).update(
-            (name, value if value is not None and math.isfinite(value) else None) for name, value in numbers
-        )
+        numbers = {name: value for name, value in row["data"].items() if value is None or type(value) in (int, float)}
+        steps.setdefault(row["step"], {}).update(as_numbers(numbers))
     else:
         problems = problems if len(problems) > 1 or not steps else []
     if problems or not steps:

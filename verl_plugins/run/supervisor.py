@@ -1,6 +1,5 @@
 """Everything that Ballast keeps and decides between steps, apart from verl."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from ..settings import Settings
 from .journal import Journal
 from .logs import ENDING, METRICS, SETTINGS, as_numbers, read_log, write_json
 from .metrics import prefixed, step_metrics, toolset_metrics
+from .notices import warn
 
 MASTERED_SHADOW_SUCCESS = 0.9
 
@@ -38,8 +38,12 @@ class Supervisor:
         stock_order: Callable[[int], Iterator[int]],
         step: int = 0,
         state: dict[str, Any] | None = None,
+        shown_settings: Settings | None = None,
     ) -> None:
-        """`stock_order(n)` gives the data set's own order of tasks, from the n-th on."""
+        """`stock_order(n)` gives the data set's own order of tasks, from the n-th on.
+
+        `shown_settings` are saved in place of `settings`, which may hold secrets.
+        """
         self.settings = settings
         self.router = Router(catalog, settings.router, settings.scoring.success, settings.seed)
         self.beta = BetaController(settings.kl)
@@ -58,8 +62,9 @@ class Supervisor:
         self._folder, self._toolset_metrics = folder, toolset_metrics(catalog)
         self._diagnosis = Diagnosis(settings)
         for row in read_log(folder / METRICS):
-            self._diagnosis.observe(row["step"], row["data"])
-        write_json(folder / SETTINGS, {"ballast": settings.model_dump(exclude={"shadow": {"verifier"}})})
+            self._diagnosis.observe(row["step"], row.get("data", {}))
+        saved = (shown_settings or settings).model_dump(exclude={"shadow": {"verifier"}})
+        write_json(folder / SETTINGS, {"ballast": saved})
         (folder / ENDING).unlink(missing_ok=True)
 
     def fill(self, step: int) -> tuple[Filled, dict[str, float]]:
@@ -139,7 +144,3 @@ class Supervisor:
         if topic not in self._warned:
             self._warned.add(topic)
             warn(message)
-
-
-def warn(message: str) -> None:
-    print(f"ballast: warning: {message}", file=sys.stderr, flush=True)

@@ -9,6 +9,8 @@ import psutil
 import torch
 from verl.plugin.platform import PlatformBase, PlatformRegistry
 
+from .rendezvous import store_of_ray_workers
+
 
 def _nothing(*_: Any, **__: Any) -> None:
     """There is no device to select, wait for, profile or clear."""
@@ -17,9 +19,10 @@ def _nothing(*_: Any, **__: Any) -> None:
 def join_group() -> None:
     if torch.distributed.is_initialized():
         return
-    if os.environ.get("WORLD_SIZE") == "1":
-        # verl lets go of the port that it picks, and any process may take it meanwhile. A lone rank needs none.
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 0))
+    if size == 1 or os.environ.get("WG_BACKEND") == "ray":
+        store = torch.distributed.HashStore() if size == 1 else store_of_ray_workers(rank, size)
+        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
     else:
         torch.distributed.init_process_group("gloo")
 

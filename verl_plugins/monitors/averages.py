@@ -1,0 +1,17 @@
+"""Means of metrics that users define, and that may be of any size."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from statistics import fmean
+
+
+def mean(values: Sequence[float], weights: Sequence[float] | None = None) -> float:
+    """Finite if the values are, even where their sum is not. `fmean` raises there, and on opposite infinities."""
+    with suppress(OverflowError, ValueError):
+        if math.isfinite(exact := fmean(values, weights)):
+            return exact
+    weights = weights or [1.0] * len(values)
+    total = sum(weights)
+    scaled = sum(value * (weight / total) for value, weight in zip(values, weights, strict=True))
+    return min(max(scaled, min(values)), max(values))  # rounding can still step past the largest float

@@ -1,0 +1,53 @@
+"""Runs in `main_ppo` after the config is checked, and before Hydra writes anything."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import BadInput
+from . import checkpoints, secrets
+from .folder import LAUNCH_LOCK, claim
+from .urls import mask_urls
+
+
+class GuardRun(Callback):
+    """Turns a launch away from a folder that is in use or cannot be resumed, and hides the config's secrets."""
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.trainer.default_local_dir)
+        try:
+            claim(folder).close()  # the trainer's lock: it may outlive its launcher
+            self._held.enter_context(claim(folder, name=LAUNCH_LOCK))
+            if config.ballast.enable and config.trainer.resume_mode == "auto":
+                checkpoints.latest(folder)
+            secrets.hide(config)
+            _mask_command_line(config.hydra)
+        except (BadInput, OSError, OmegaConfBaseException) as error:
+            # OmegaConf's message may quote the secret.
+            bad_text = isinstance(error, OmegaConfBaseException)
+            print(
+                "ballast:", f"{error.full_key}: OmegaConf cannot hold its value" if bad_text else error, file=sys.stderr
+            )
+            raise SystemExit(2) from None  # Hydra would take an exception for a warning
+
+    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        self._held.close()
+
+
+def _mask_command_line(hydra: DictConfig) -> None:
+    """Hydra saves it, and prints it when a run fails."""
+    written: Any = OmegaConf.to_container(hydra)
+    with read_write(hydra):
+        for name, node, key in (("overrides", hydra.overrides, "task"), ("job", hydra.job, "override_dirname")):
+            texts = written[name][key]
+            masked = mask_urls(texts) if isinstance(texts, str) else list(map(mask_urls, texts))
+            if masked != texts:
+                node[key] = masked
