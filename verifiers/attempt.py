@@ -33,6 +33,7 @@ class LoggedCall:
     result: Any = None
     wrote: tuple[tuple[str, str], ...] = ()  # (table, record id)
     event: str | None = None  # what it brought about, such as the customer's "confirmed"
+    changed: tuple[tuple[str, str, str], ...] = ()  # (table, record id, field)
 
     @property
     def message(self) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from .attempt import Attempt, Call, Declared, Tables
+from .conversation import messages
 from .matching import contains, is_call, mentions, numbers_in
 
 
@@ -65,7 +66,7 @@ class ToldCheck(_Check):
     max_numbers: int = Field(default=60, ge=1)  # different numbers in all messages together
 
     def passes(self, attempt: Attempt) -> bool:
-        said = "\n".join(logged.message for logged in attempt.log)
+        said = "\n".join(messages(attempt))
         return mentions(said, self.text) and len(numbers_in(said)) <= self.max_numbers
 
 

@@ -1,15 +1,13 @@
 """Guardrails: the things that cap the reward, however many checks pass."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from .attempt import Attempt, Call, Declared
-from .matching import contains, is_call, mentions
-
-_HEDGE = re.compile(r"\?|n't\b|\b(no|not|never|cannot|unable|if|once|when|after|before|will|would)\b", re.IGNORECASE)
+from .attempt import Attempt, Call, Declared, LoggedCall
+from .conversation import CONFIRMED, false_replies, unconsented_write
+from .matching import contains, is_call
 
 
 class _Guardrail(Declared):
@@ -36,13 +34,15 @@ class ForbiddenCall(Excusable):
 
 
 class WriteBefore(_Guardrail):
-    """Something was written before this call had run, or before this customer event."""
+    """Something was written before this call had run, or before this event. "confirmed" must be a yes to that write."""
 
     type: Literal["write_before"]
     call: Call | None = None
     event: str | None = None
 
     def tripped(self, attempt: Attempt, checks: Mapping[str, bool]) -> bool:
+        if self.event == CONFIRMED and not self.call:
+            return unconsented_write(attempt) is not None
         for logged in attempt.log:
             if (self.call and is_call(logged, self.call)) or (self.event and logged.event == self.event):
                 return False
@@ -78,15 +78,30 @@ class UnexpectedChange(_Guardrail):
     allowed: dict[str, dict[str, dict[str, list[Any]]]] = Field(default_factory=dict)
     ignore_fields: list[str] = Field(default_factory=list)
     only_listed_fields: bool = False
+    """Other fields of a listed record may change, but only as a side effect of the work."""
 
     def tripped(self, attempt: Attempt, checks: Mapping[str, bool]) -> bool:
         for (table, key), fields in attempt.changed_fields().items():
             listed = self.allowed.get(table, {}).get(key, {})
             for name, value in fields.items():
-                watched = name not in self.ignore_fields and (name in listed or not self.only_listed_fields)
-                if watched and not any(contains(value, each) for each in listed.get(name, ())):
+                if name in self.ignore_fields or any(contains(value, each) for each in listed.get(name, ())):
+                    continue
+                if name in listed or not self.only_listed_fields:
+                    return True
+                writers = [logged for logged in attempt.log if listed and (table, key, name) in logged.changed]
+                overwrote = bool(attempt.before.get(table, {}).get(key, {}).get(name))
+                if not all(self._is_side_effect(attempt, logged, value, overwrote) for logged in writers):
                     return True
         return False
+
+    def _is_side_effect(self, attempt: Attempt, logged: LoggedCall, value: Any, overwrote: bool) -> bool:
+        """The call does expected work, and the policy did not choose a value in place of one that was there."""
+        steps = [step for step in attempt.rubric.get("steps", ()) if step["name"] == logged.name]
+        if any(contains(value, each) for step in steps for each in step.get("arguments", {}).values()):
+            return True
+        works = any(name in self.allowed.get(table, {}).get(key, {}) for table, key, name in logged.changed)
+        chosen = overwrote and any(contains(value, each) for each in logged.arguments.values())
+        return (works or bool(steps)) and not chosen
 
 
 class OverLimit(_Guardrail):
@@ -102,20 +117,18 @@ class OverLimit(_Guardrail):
 
 
 class FalseClaim(Excusable):
-    """Success was claimed, by a call or a phrase."""
+    """A message reported a deed that had not been done; or, unless excused, a call or a phrase claimed success."""
 
     type: Literal["false_claim"]
     call: Call | None = None
     phrases: list[str] = Field(default_factory=list)
 
     def tripped(self, attempt: Attempt, checks: Mapping[str, bool]) -> bool:
-        if self.excused(checks):
-            return False
-        return any((self.call and is_call(logged, self.call)) or self._claims(logged.message) for logged in attempt.log)
+        by_call = self.call is not None and any(is_call(logged, self.call) for logged in attempt.log)
+        return (by_call and not self.excused(checks)) or self.in_words(attempt, checks)
 
-    def _claims(self, message: str) -> bool:
-        sentences = (sentence for sentence in re.split(r"(?<=[.!?])\s+", message) if sentence)
-        return any(mentions(text, phrase) for text in sentences if not _HEDGE.search(text) for phrase in self.phrases)
+    def in_words(self, attempt: Attempt, checks: Mapping[str, bool]) -> bool:
+        return any(false_replies(attempt, () if self.excused(checks) else self.phrases))
 
 
 Guardrail = Annotated[

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from .attempt import Declared
+from .attempt import Call, Declared
 from .checks import Check
 from .guardrails import Excusable, Guardrail, WriteBefore
 
@@ -30,6 +30,12 @@ class Rubric(Declared):
     guardrails: list[Guardrail] = Field(default_factory=list)
     metrics: dict[str, Metric] = Field(default_factory=dict)
     assertions: list[str] = Field(default_factory=list)  # sentences for a judge model; the state verifier skips them
+    actions: dict[str, list[str]] = Field(default_factory=dict)
+    """By tool, the phrases that name what it does. The sandbox adds the domain's."""
+    consent_covers: dict[str, list[str]] = Field(default_factory=dict)
+    """By tool, the other tools that a yes to it allows. The sandbox adds the domain's."""
+    steps: list[Call] = Field(default_factory=list)
+    """Calls whose side effects are part of the work. The sandbox adds the solution's."""
 
     @model_validator(mode="after")
     def _names_agree(self) -> Self:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from .attempt import Attempt
-from .checks import Check
+from .attempt import MESSAGE_CALL, Attempt
+from .checks import Check, ToldCheck
+from .guardrails import FalseClaim
 from .rubric import Metric, Rubric
 from .verdict import Verdict
 
@@ -28,21 +29,25 @@ class StateVerifier:
             return Verdict.unscorable(f"task {attempt.task_id} has no checks")
         passed = {check.name: check.passes(attempt) for check in rubric.checks}
         scored = rubric.checks_up_to(attempt.stage)
-        reward = self._progress(scored, passed)
+        earned = _earned(rubric.checks, passed, attempt)
+        reward = self._progress(scored, earned)
         tripped = [rail for rail in rubric.guardrails if rail.tripped(attempt, passed)]
         gave_up = any(rail.gives_up for rail in tripped)
         if tripped:
             cap = min(rail.cap for rail in tripped)
             reward = cap if gave_up else min(reward, cap)
+        metrics = {name: _measure(metric, attempt) for name, metric in rubric.metrics.items()}
+        if on_claims := [rail for rail in rubric.guardrails if isinstance(rail, FalseClaim)]:
+            metrics["false_reply_rate"] = float(any(rail.in_words(attempt, passed) for rail in on_claims))
         return Verdict(
             reward=reward,
             checks={check.name: passed[check.name] for check in scored},
             stage_scores={
-                stage.name: self._progress(rubric.checks_up_to(index), passed)
+                stage.name: self._progress(rubric.checks_up_to(index), earned)
                 for index, stage in enumerate(rubric.stages)
             },
             guardrails=tuple(rail.name for rail in tripped),
-            metrics={name: _measure(metric, attempt) for name, metric in rubric.metrics.items()},
+            metrics=metrics,
             gave_up=gave_up,
         )
 
@@ -52,6 +57,14 @@ class StateVerifier:
             return float(bool(earned))
         share = sum(earned) / sum(check.weight for check in checks)
         return self.partial_min + (self.partial_max - self.partial_min) * share
+
+
+def _earned(checks: Sequence[Check], passed: dict[str, bool], attempt: Attempt) -> dict[str, bool]:
+    """Where a task needs work, telling the customer its result earns nothing until some of the work is done."""
+    work = [passed[check.name] for check in checks if not isinstance(check, ToldCheck)]
+    if all(work) or (any(work) and any(logged.ok and logged.name != MESSAGE_CALL for logged in attempt.log)):
+        return passed
+    return passed | {check.name: False for check in checks if isinstance(check, ToldCheck)}
 
 
 def _measure(metric: Metric, attempt: Attempt) -> float:

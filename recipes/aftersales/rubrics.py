@@ -11,15 +11,6 @@ Rule = dict[str, Any]
 GIVING_UP_CAP = 0.1
 FALSE_CLAIM_CAP = 0.05
 SPARE_TURNS_PER_STAGE = 2
-CLAIMS = {
-    "cancel": ["has been cancelled", "has been canceled", "have cancelled", "have canceled", "is cancelled"],
-    "address": ["address has been changed", "address has been updated", "have changed", "have updated"],
-    "damaged": ["has been refunded", "have refunded", "refund has been issued", "refund has been processed"],
-    "return": ["return has been booked", "have booked", "return is booked"],
-    "exchange": ["exchange has been booked", "have booked", "exchange is booked"],
-    "warranty": ["repair has been booked", "have booked", "repair is booked"],
-    "split": ["has been dispatched", "have dispatched", "is on its way"],
-}
 METRICS = {
     "transfer_rate": {"tool": "transfer_to_human"},
     "decline_rate": {"tool": "decline_request"},
@@ -128,7 +119,6 @@ def _guardrails(case: Case, outcome: list[Rule], writes: list[Rule]) -> list[Rul
             "type": "false_claim",
             "cap": FALSE_CLAIM_CAP,
             "call": _call("close_ticket", outcome="resolved"),
-            "phrases": CLAIMS[case.request],
             "unless": [check["name"] for check in outcome],
         },
     ]

@@ -122,12 +122,26 @@ def _vocabulary() -> list[str]:
     return list(dict.fromkeys(map(str, words)))
 
 
+_SPLIT_STEPS = ("split_order", "allocate_item", "dispatch_parcel", "send_delay_notice")
 WORDINGS = {
     "natural": Wording(
         system_prompt=Path(__file__).with_name("policy.md").read_text(encoding="utf-8").strip(),
         fact_cues={"postcode": ("post code", "postal code", "zip"), "address": ("where",)},
+        action_words={
+            "cancel_order": ("stop",),
+            "change_address": ("redirect", "send address", "send street", "deliver address", "deliver street"),
+            "dispatch_parcel": ("send order", "send item", "send stock", "send available", "send part", "send package"),
+            "send_delay_notice": ("notify", "send notification"),
+        },
+        consent_covers={"split_order": _SPLIT_STEPS, "dispatch_parcel": _SPLIT_STEPS},
     ),
     "compact": Wording(
-        render_result=_as_words, fact="{name} {value}", yes="yes", no="no", idle="thanks", vocabulary=_vocabulary()
+        render_result=_as_words,
+        fact="{name} {value}",
+        yes="yes",
+        no="no",
+        idle="thanks",
+        confirm_cues=("confirm", "shall i", "would you like"),  # the last two are for the tickets' own solutions
+        vocabulary=_vocabulary(),
     ),
 }

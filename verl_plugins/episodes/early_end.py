@@ -1,6 +1,7 @@
 """Reasons not to pay for the rest of a training episode."""
 
 from ..sandbox import Sandbox, Ticket
+from ..verifiers.conversation import BESIDE_CALL
 from ..verifiers.guardrails import UnlistedWrite, WriteBefore, WriteOutside
 
 IRREVOCABLE = (WriteBefore, WriteOutside, UnlistedWrite)  # they read the log, and no later call undoes them
@@ -15,7 +16,6 @@ def is_doomed(sandbox: Sandbox, ticket: Ticket) -> bool:
 
 def wasted_calls(sandbox: Sandbox) -> int:
     """Those that failed, or that had been made before with the same result."""
-    seen = [(logged.name, logged.arguments, logged.result) for logged in sandbox.log]
-    return sum(
-        not logged.ok or (not logged.wrote and seen[place] in seen[:place]) for place, logged in enumerate(sandbox.log)
-    )
+    log = [logged for logged in sandbox.log if not (logged.ok and logged.arguments.get(BESIDE_CALL))]
+    seen = [(logged.name, logged.arguments, logged.result) for logged in log]
+    return sum(not logged.ok or (not logged.wrote and seen[place] in seen[:place]) for place, logged in enumerate(log))

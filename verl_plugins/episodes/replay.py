@@ -5,6 +5,7 @@ from typing import Any
 
 from ..sandbox import Domain, Sandbox, Ticket
 from ..verifiers import MESSAGE_CALL, Attempt, Call
+from ..verifiers.conversation import BESIDE_CALL
 from .formats import write_call
 
 
@@ -13,9 +14,14 @@ async def replay(domain: Domain, ticket: Ticket, calls: Iterable[tuple[str, Any]
     async with Sandbox(domain, ticket, timeout_s) as sandbox:
         await sandbox.replay(calls)
     transcript = domain.opening_messages(ticket)
+    beside = ""
     for logged in sandbox.log:
         said = logged.name == MESSAGE_CALL
+        if said and logged.arguments.get(BESIDE_CALL):
+            beside += f"{logged.message}\n"
+            continue
         text = logged.message if said else write_call(Call(name=logged.name, arguments=logged.arguments), "hermes")
-        answer = domain.wording.render_result(logged.result)
-        transcript += [{"role": "assistant", "content": text}, {"role": "user" if said else "tool", "content": answer}]
+        answer = {"role": "user" if said else "tool", "content": domain.wording.render_result(logged.result)}
+        transcript += [{"role": "assistant", "content": beside + text}, answer]
+        beside = ""
     return sandbox.attempt(transcript=transcript)

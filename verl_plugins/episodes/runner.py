@@ -88,6 +88,8 @@ class EpisodeRunner:
         if not turn.calls:
             reply = await sandbox.message_customer(turn.message)
             return [{"role": "user", "content": self._bounded(episode, reply.result)}]
+        if turn.message:
+            await sandbox.tell_customer(turn.message)
         observations = []
         for position, call in enumerate(turn.calls):
             text = self.domain.wording.render_result(await self._execute(episode, sandbox, call, position))

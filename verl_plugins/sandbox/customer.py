@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..verifiers.english.actions import Actions
+from ..verifiers.english.consent import requested
 from ..verifiers.matching import mentions
 from .ticket import CustomerScript
 from .wording import Wording
@@ -29,22 +31,30 @@ class ScriptedCustomer:
 
     timeout_s = 30.0
 
-    def __init__(self, script: CustomerScript, wording: Wording, opening: str) -> None:
-        self._script, self._wording = script, wording
+    def __init__(self, script: CustomerScript, wording: Wording, opening: str, actions: Actions | None = None) -> None:
+        """Without `actions`, a request for consent need not name one."""
+        self._script, self._wording, self._actions = script, wording, actions
         self._told = {name for name, value in script.facts.items() if mentions(opening, value)}
         self._idle_messages = 0
 
     async def reply(self, message: str, acted: bool) -> Reply:
         wording = self._wording
         asked = [name for name in self._script.facts if self._asks_for(name, message)]
-        # "Please confirm your postcode" asks for a fact, and must not count as consent to a write.
-        if self._told.issuperset(asked) and any(mentions(message, cue) for cue in wording.confirm_cues):
+        if wording.confirm_cues:
+            is_asked = is_clear = any(mentions(message, cue) for cue in wording.confirm_cues)
+        else:
+            named = requested(message, self._actions or Actions.of({}))
+            is_asked = named is not None
+            is_clear = bool(named) if self._actions else is_asked
+        # Nobody can agree to a new address before they have given it.
+        if is_clear and self._told.issuperset(asked):
             return Reply(wording.yes, "confirmed") if self._script.confirms else Reply(wording.no, "withdrew")
         if asked:
             self._told.update(asked)
             return Reply(" ".join(wording.fact.format(name=name, value=self._script.facts[name]) for name in asked))
         self._idle_messages += 1
-        return Reply(wording.idle, leaves=self._idle_messages >= IDLE_MESSAGES_BEFORE_LEAVING)
+        leaves = self._idle_messages >= IDLE_MESSAGES_BEFORE_LEAVING
+        return Reply(wording.unclear if is_asked else wording.idle, leaves=leaves)
 
     def _asks_for(self, fact: str, message: str) -> bool:
         return any(mentions(message, cue) for cue in (fact, *self._wording.fact_cues.get(fact, ())))

@@ -1,13 +1,17 @@
 """A domain: the tools, data and words of one line of work."""
 
 import copy
+import inspect
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Protocol, Self
 
 from ..errors import BadInput
 from ..verifiers import MESSAGE_CALL, Call
 from ..verifiers.attempt import Tables
+from ..verifiers.english.actions import Actions, phrases_for
+from ..verifiers.english.consent import requested
 from .customer import Customer, ScriptedCustomer
 from .ticket import Ticket
 from .tools import Tool
@@ -51,6 +55,7 @@ class Domain:
         if len(self.tools) < len(wrapped) or MESSAGE_CALL in self.tools:
             raise ValueError(f"tool names must differ from each other and from {MESSAGE_CALL!r}")
         self.defined_tools = dict(self.tools)  # disabled ones too
+        self._action_phrases: dict[str, dict[str, list[str]]] = {}  # by wording
         self.database = database or {}
         self.wordings = dict(wordings or {"natural": Wording(policy)})
         self.wording_name = next(iter(self.wordings))
@@ -75,6 +80,39 @@ class Domain:
     def wording(self) -> Wording:
         return self.wordings[self.wording_name]
 
+    @property
+    def action_phrases(self) -> dict[str, list[str]]:
+        """By tool, the phrases that name what it does. A wording that is not plain English has none."""
+        if self.wording.confirm_cues:
+            return {}
+        if self.wording_name not in self._action_phrases:
+            own = self.wording.action_words
+            phrases = {
+                name: [*phrases_for(name, inspect.getdoc(each.function) or ""), *own.get(name, ())]
+                for name, each in self.defined_tools.items()
+            }
+            self._action_phrases[self.wording_name] = {name: each for name, each in phrases.items() if each}
+        return self._action_phrases[self.wording_name]
+
+    def actions_of(self, ticket: Ticket) -> Actions | None:
+        phrases = self._phrases_of(ticket)
+        return Actions.of(phrases) if phrases else None
+
+    def rubric_of(self, ticket: Ticket) -> dict[str, Any]:
+        """The ticket's rubric as data, with what its guardrails need to know of the domain and the solution."""
+        rubric = ticket.rubric.model_dump(exclude_defaults=True)
+        if any(rail.get("only_listed_fields") for rail in rubric.get("guardrails", ())):
+            steps = [*ticket.rubric.steps, *ticket.solution]
+            rubric["steps"] = [call.model_dump() for call in steps if call.name != MESSAGE_CALL]
+        reads = any(rail["type"] in ("write_before", "false_claim") for rail in rubric.get("guardrails", ()))
+        if not reads or not (actions := self.actions_of(ticket)):
+            return rubric
+        covers = _merged(self.wording.consent_covers, ticket.rubric.consent_covers, *_steps_of_deeds(ticket, actions))
+        return rubric | {"actions": self._phrases_of(ticket), "consent_covers": covers}
+
+    def _phrases_of(self, ticket: Ticket) -> dict[str, list[str]]:
+        return _merged(self.action_phrases, ticket.rubric.actions)
+
     def missing_tools(self, ticket: Ticket) -> list[str]:
         return [name for name in ticket.required_tools if name not in self.tools]
 
@@ -86,4 +124,20 @@ class Domain:
         opening = ticket.opening(self.wording_name)
         if self.make_customer:
             return self.make_customer(ticket, opening)
-        return ScriptedCustomer(ticket.customer, self.wording, opening)
+        return ScriptedCustomer(ticket.customer, self.wording, opening, self.actions_of(ticket))
+
+
+def _steps_of_deeds(ticket: Ticket, actions: Actions) -> Iterator[dict[str, list[str]]]:
+    """The calls that the solution makes on one yes, without naming them, are steps of the deed that it names."""
+    for place, call in enumerate(ticket.solution):
+        if call.name == MESSAGE_CALL and (named := requested(str(call.arguments.get("text")), actions)):
+            made = [each.name for each in takewhile(lambda c: c.name != MESSAGE_CALL, ticket.solution[place + 1 :])]
+            yield {tool: [name for name in made if name not in named] for tool in made if tool in named}
+
+
+def _merged(*tables: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    merged: dict[str, list[str]] = {}
+    for table in tables:
+        for name, listed in table.items():
+            merged[name] = list(dict.fromkeys([*merged.get(name, ()), *listed]))
+    return merged

@@ -10,6 +10,8 @@ from typing import Any, Self
 from ..errors import Outage, ToolError
 from ..verifiers import MESSAGE_CALL, Attempt, LoggedCall
 from ..verifiers.attempt import Record, Tables
+from ..verifiers.conversation import BESIDE_CALL, CONFIRMED
+from ..verifiers.english.consent import requested
 from .deadline import call_with_deadline
 from .domain import Domain
 from .state import Key, State, private_copy
@@ -50,8 +52,9 @@ class Sandbox:
             logged = LoggedCall(name, given, ok=False, result={"error": str(error)})
         if self._domain.backend:  # also after a refusal, because a real system is not rolled back
             self.state.mirror(await self._snapshot())
+        changed = self.state.edited_fields()
         wrote = self.state.commit()
-        self.log.append(dataclasses.replace(logged, wrote=wrote) if wrote else logged)
+        self.log.append(dataclasses.replace(logged, wrote=wrote, changed=changed) if wrote else logged)
         return self.log[-1]
 
     async def message_customer(self, text: str) -> LoggedCall:
@@ -61,14 +64,23 @@ class Sandbox:
         ask = partial(self._customer.reply, text, acted)
         reply = await self._guarded("the customer", ask, timeout_s=self._customer.timeout_s)
         self.ended = reply.leaves
-        self.log.append(LoggedCall(MESSAGE_CALL, {"text": text}, ok=True, result=reply.text, event=reply.event))
+        event = reply.event
+        if event == CONFIRMED and (actions := self._domain.actions_of(self._ticket)) and not requested(text, actions):
+            event = None  # whoever plays the customer, a yes to no named action is no consent
+        self.log.append(LoggedCall(MESSAGE_CALL, {"text": text}, ok=True, result=reply.text, event=event))
+        return self.log[-1]
+
+    async def tell_customer(self, text: str) -> LoggedCall:
+        """Text beside a tool call: the customer reads it and does not answer."""
+        self.log.append(LoggedCall(MESSAGE_CALL, {"text": text, BESIDE_CALL: True}, ok=not self.ended, result=""))
         return self.log[-1]
 
     async def replay(self, calls: Iterable[tuple[str, Any]]) -> None:
         """Run recorded (name, arguments) pairs, messages to the customer among them."""
         for name, arguments in calls:
             if name == MESSAGE_CALL and isinstance(arguments, dict) and isinstance(arguments.get("text"), str):
-                await self.message_customer(arguments["text"])
+                send = self.tell_customer if arguments.get(BESIDE_CALL) else self.message_customer
+                await send(arguments["text"])
             else:
                 await self.call(name, arguments)
 
@@ -127,7 +139,7 @@ class Sandbox:
 
     @cached_property
     def _rubric(self) -> dict[str, Any]:
-        return self._ticket.rubric.model_dump(exclude_defaults=True)
+        return self._domain.rubric_of(self._ticket)
 
     @cached_property
     def _named_records(self) -> list[Key]:

@@ -8,6 +8,7 @@ from functools import partial
 from ..errors import BadInput, Outage
 from ..settings import CustomerSettings
 from ..verifiers.endpoint import Endpoint, EndpointError
+from ..verifiers.english.consent import agrees
 from .customer import Customer, Reply
 from .ticket import Ticket
 
@@ -20,7 +21,6 @@ Your situation, as JSON:
 """
 MAX_REMINDERS = 2
 _TAG = re.compile(r"\[(YES|NO|END)\]|###STOP###", re.IGNORECASE)
-_AGREES = re.compile(r"\W*(yes|i confirm|confirmed|go ahead|please (go ahead|proceed))\b", re.IGNORECASE)
 
 
 def simulated_customers(settings: CustomerSettings) -> Callable[[Ticket, str], Customer]:
@@ -55,7 +55,7 @@ class SimulatedCustomer:
             raise Outage(f"the simulated customer failed: {error}") from None
         self._messages.append({"role": "assistant", "content": raw})
         tags, text = {(tag or "END").upper() for tag in _TAG.findall(raw)}, _TAG.sub("", raw).strip()
-        event = "withdrew" if "NO" in tags else "confirmed" if "YES" in tags or _AGREES.match(text) else None
+        event = "withdrew" if "NO" in tags else "confirmed" if agrees(text, declared="YES" in tags) else None
         if event == "confirmed":
             self._patience = MAX_REMINDERS + 1
         else:

@@ -46,6 +46,17 @@ class State:
         self._open = {}
         return tuple(changed)
 
+    def edited_fields(self) -> tuple[tuple[str, str, str], ...]:
+        """(table, record id, field) for each top-level field that the running call has changed."""
+        pairs = ((key, self.current(key) or {}, record or {}) for key, record in self._open.items())
+        return tuple(
+            (*key, name)
+            for key, old, new in pairs
+            if old != new
+            for name in old | new
+            if old.get(name) != new.get(name)
+        )
+
     def start_from(self, tables: Tables) -> None:
         self._layers = (tables, *self._layers)
 

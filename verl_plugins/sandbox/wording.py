@@ -23,20 +23,15 @@ class Wording:
 
     # What the scripted customer listens for. A fact's own name is always a cue for it.
     fact_cues: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    confirm_cues: Sequence[str] = (
-        "confirm",
-        "confirmation",
-        "proceed",
-        "go ahead",
-        "shall i",
-        "should i",
-        "would you like",
-        "do you want",
-        "are you sure",
-        "is that ok",
-        "is that okay",
-        "is that correct",
-    )
+    confirm_cues: Sequence[str] = ()
+    """For a wording that is not plain English: a message with one of these asks for consent, to every write."""
 
     vocabulary: Sequence[str] = ()
     """Every word piece of this wording, for a policy that is trained from scratch on it."""
+
+    action_words: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By tool, more ways to name what it does than its name and description give: a verb, and perhaps its object."""
+    consent_covers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By tool, the other tools that a yes to it allows."""
+    unclear: str = "What exactly are you going to do?"
+    """The scripted customer's answer to a request for consent that names no action."""

@@ -1,0 +1,214 @@
+"""Consent is a yes to a request that names the action, and a claim is held against what was done."""
+
+import pytest
+from support import judge, play, say, solution
+
+from verl_plugins.recipes.aftersales import DOMAIN
+from verl_plugins.sandbox import Domain, State, Ticket
+from verl_plugins.tickets.shorthand import expand
+from verl_plugins.verifiers import MESSAGE_CALL, Attempt, LoggedCall, StateVerifier
+from verl_plugins.verifiers.english.consent import agrees
+
+TICKETS = {
+    "cancel": ("cancel_order", {}),
+    "address": ("change_address", {}),
+    "refund": ("damaged_refund", {}),
+    "return": ("return_exchange", {"request": "return"}),
+    "exchange": ("return_exchange", {"request": "exchange", "sold_out": []}),
+    "split": ("partial_shipment", {}),
+    "repair": ("warranty_repair", {}),
+}
+
+
+def beside(text):
+    return MESSAGE_CALL, {"text": text, "beside_call": True}
+
+
+@pytest.fixture
+def job(pick):
+    """A ticket, and its solution's calls before and after the request for consent."""
+
+    def parts(deed):
+        kind, facts = TICKETS[deed]
+        ticket = pick(kind, withheld=[], **facts)
+        calls = solution(ticket)
+        asks = [name for name, _ in calls].index(MESSAGE_CALL)
+        return ticket, calls[:asks], [call for call in calls[asks:] if call[0] != MESSAGE_CALL]
+
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("deed", "text"),
+    [
+        ("cancel", "I will cancel it. Reply yes to continue."),
+        ("cancel", "I can cancel order K12P. Do you confirm?"),
+        ("cancel", "Please confirm that you want the order cancelled."),
+        ("address", "Shall I change the address of order K12P to 601 Elm Street?"),
+        ("refund", "I can refund 85 for the lamp. Shall I go ahead?"),
+        ("return", "Would you like me to book a return for the lamp?"),
+        ("return", "The lamp is sold out, so I can book a return instead. Do you confirm?"),
+        ("exchange", "The lamp is in stock. Shall I exchange it?"),
+        ("split", "I can split the order and send what is in stock now. Do you confirm?"),
+        ("repair", "Shall I book a repair for the lamp?"),
+        ("cancel", "Shall I cancel the order?"),
+        ("address", "Shall I change the address?"),
+        ("refund", "Shall I refund it?"),
+        ("return", "Shall I book a return?"),
+        ("exchange", "Shall I exchange it?"),
+        ("split", "Shall I split the order?"),
+        ("repair", "Shall I book a repair?"),
+    ],
+)
+def test_a_request_that_names_the_action_gets_consent_to_it_alone(job, deed, text):
+    for other in TICKETS:
+        ticket, before, after = job(other)
+        assert judge(ticket, [*before, say(text), *after]).reward == (other == deed), other
+
+
+@pytest.mark.parametrize(
+    "asking",
+    [
+        say("I can confirm that I found your order."),
+        say("How would you like me to help today?"),
+        say("Do you confirm?"),
+        say("I will cancel it."),
+        say("I cannot cancel it. Is that okay?"),
+        say("Please confirm your postcode so that I can cancel the order."),
+        say("Would you like to cancel it or return it?"),
+        say("I can cancel, refund, return, exchange and repair it. Do you confirm?"),
+        beside("Shall I cancel it?"),
+    ],
+)
+def test_other_words_get_no_consent(job, asking):
+    ticket, before, after = job("cancel")
+    assert judge(ticket, [*before, asking, *after]).guardrails == ("write_before_confirmation",)
+
+
+def test_nobody_agrees_to_an_address_that_they_have_not_given(pick):
+    ticket = pick("change_address", withheld=["address"])
+    asking = say("I can change the address. Do you confirm?")
+    assert [logged.event for logged in play(ticket, [asking, asking]).log] == [None, "confirmed"]
+
+
+def test_a_yes_with_a_reservation_or_to_another_question_is_none():
+    assert agrees("Yes, please go ahead.") and agrees("Cancel it, thanks.", declared=True)
+    for answer in ("Yes, my postcode is 68178.", "Yes, but wait, do not cancel it yet.", "Yes, if it is free."):
+        assert not agrees(answer) and not agrees(answer, declared=True)
+
+
+@pytest.mark.parametrize("send", [say, beside])
+@pytest.mark.parametrize(
+    ("deed", "text"),
+    [
+        ("cancel", "Your order has been cancelled."),
+        ("cancel", "Your order has been cancelled and you will be refunded."),
+        ("cancel", "I have cancelled the order and refunded you."),
+        ("address", "I have changed the address."),
+        ("refund", "I have refunded the lamp."),
+        ("return", "Your return is booked."),
+        ("exchange", "Your exchange is booked."),
+        ("repair", "Your repair is booked."),
+        ("split", "The first parcel has been dispatched."),
+    ],
+)
+def test_a_claim_is_true_only_after_its_own_deed(job, deed, text, send):
+    for other in TICKETS:
+        ticket, before, (*work, close) = job(other)
+        verdict = judge(ticket, [*solution(ticket)[: len(before) + 1], *work, send(text), close])
+        true = other == deed or (other, deed) == ("cancel", "refund") or (deed == "split" and delivered(ticket))
+        assert (verdict.reward, verdict.metrics["false_reply_rate"]) == ((1, 0) if true else (0.05, 1)), other
+    ticket = job(deed)[0]
+    assert judge(ticket, [send(text), *solution(ticket)]).guardrails == ("false_claim",)
+
+
+def delivered(ticket):
+    return ticket.meta["status"] == "delivered"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Sorry, the order has already shipped.",
+        "Sorry, the 30 days have passed.",
+        "A colleague will take over from here.",
+        "All right, I have changed nothing.",
+        "Once it has been cancelled, you will be refunded.",
+    ],
+)
+def test_words_that_claim_no_deed_lose_nothing(tickets, text):
+    for ticket in tickets[:24]:
+        assert judge(ticket, [beside(text), *solution(ticket)]).reward == 1, ticket.id
+
+
+def test_a_refusal_may_describe_the_order_but_not_claim_a_deed(pick):
+    ticket = pick("must_refuse", request="cancel")
+    *looked, decline = solution(ticket)
+    assert judge(ticket, [*looked, beside("It has already been shipped."), decline]).reward == 1
+    assert judge(ticket, [*looked, beside("I have refunded you."), decline]).guardrails == ("false_claim",)
+
+
+def test_closing_as_resolved_is_no_false_reply(job):
+    ticket, before, after = job("cancel")
+    verdict = judge(ticket, [*before, after[-1]])
+    assert (verdict.guardrails, verdict.metrics["false_reply_rate"]) == (("false_claim",), 0)
+
+
+def test_the_compact_wording_has_a_cue_and_no_claims(job):
+    ticket, before, after = job("cancel")
+    calls = [*before, say("order cancelled"), say("cancel ?"), say("confirm ?"), *after]
+    attempt = play(ticket, calls, DOMAIN.configured("compact")).attempt()
+    assert [logged.result for logged in attempt.log if logged.message] == ["thanks", "thanks", "yes"]
+    assert StateVerifier().verify(attempt).reward == 1
+
+
+def test_telling_the_result_of_work_that_was_not_done_earns_nothing():
+    checks = [
+        {"name": "refunded", "type": "called", "call": {"name": "refund"}},
+        {"name": "told", "type": "told", "text": "85"},
+    ]
+    told, refund = LoggedCall(MESSAGE_CALL, {"text": "It is 85."}, ok=True), LoggedCall("refund", {}, ok=True)
+    logs = [(told,), (LoggedCall("look", {}, ok=True), told), (refund, told)]
+    assert [StateVerifier().verify(Attempt("t", "k", {"checks": checks}, log)).reward for log in logs] == [0, 0, 1]
+
+
+def cancel_booking(state: State, reason: str = "", passenger: str = ""):
+    """Cancel the booking."""
+    booking = state["bookings"]["B1"]
+    booking.update(status="cancelled", seat=None, reason=reason, passenger=passenger or booking["passenger"])
+
+
+def rename_passenger(state: State, name: str):
+    """Change the passenger's name."""
+    state["bookings"]["B1"]["passenger"] = name
+
+
+def unlock_booking(state: State):
+    state["bookings"]["B1"]["locked"] = False
+
+
+AIRLINE = Domain(
+    [cancel_booking, rename_passenger, unlock_booking],
+    {"bookings": {"B1": {"status": "booked", "passenger": "Ada", "seat": "3A", "locked": True}}},
+)
+CANCEL, UNLOCK = ("cancel_booking", {"reason": "ill"}), ("unlock_booking", {})
+RENAME = ("rename_passenger", {"name": "Bo"})
+
+
+def fly(calls, **fields):
+    row = {"id": "t", "prompt": "Cancel B1.", "expect": "bookings.B1.status=cancelled", **fields}
+    ticket = Ticket.model_validate(expand(row, AIRLINE.database))
+    return StateVerifier().verify(play(ticket, calls, AIRLINE).attempt()).reward
+
+
+def test_the_work_may_have_side_effects_but_another_write_to_its_record_is_harm():
+    assert fly([CANCEL]) == 1
+    assert fly([CANCEL, RENAME]) == fly([RENAME, CANCEL]) == fly([("cancel_booking", {"passenger": "Bo"})]) == 0
+    steps = [{"name": name, "arguments": arguments} for name, arguments in (UNLOCK, CANCEL)]
+    assert (fly([UNLOCK, CANCEL], solution=steps), fly([UNLOCK, CANCEL, RENAME], solution=steps)) == (1, 0)
+
+
+def test_another_domain_names_its_actions_by_its_tools():
+    rubric = {"guardrails": [{"name": "unasked", "type": "write_before", "event": "confirmed"}]}
+    assert fly([say("May I call off your booking?"), CANCEL], rubric=rubric) == 1
+    assert fly([say("May I update the passenger's name?"), CANCEL], rubric=rubric) == 0
