@@ -1,8 +1,10 @@
-"""Episodes through verl's real token builder and tool parsers."""
+"""Episodes through verl's real token builder."""
 
 import asyncio
+import copy
 import json
 import logging
+from typing import Literal
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -117,7 +119,32 @@ def test_calls_past_the_limit_are_told_why(tokenizer):
 
 
 def test_a_call_in_reasoning_is_not_made(tokenizer):
-    assert lines(run(tokenizer, [f"<think>maybe {noting('no')}</think>{noting('yes')}"])[1]) == ["yes"]
+    turn = f"<think>maybe {noting('no')}</think>{noting('é')}<think>✓ {noting('no')}</think>{noting('</think>')}"
+    episode, attempt = run(tokenizer, [turn])
+    assert lines(attempt) == ["é", "</think>"]
+    spans = [tokenizer.decode(episode.response_ids[s.start : s.end]) for s in episode.spans if s.kind == "call"]
+    assert len(spans) == 2 and "é" in spans[0] and not any('"no"' in span for span in spans)
+
+
+def test_thinking_that_the_template_opens_is_thinking_in_every_turn(tokenizer):
+    thinker = copy.deepcopy(tokenizer)
+    thinker.chat_template = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+    turns = [noting("no"), f"{noting('no')}</think>{noting('yes')}", f"or {noting('no')}"]
+    assert lines(run(thinker, turns)[1]) == ["yes"]
+    assert run(thinker, ["It may be 18, but let me recount the trays"], budget=12)[1].response == ""
+
+
+def test_signatures_list_every_tool_in_a_line(tokenizer):
+    def ship(state: State, order: str, speed: Literal["slow", "fast"], boxes: list[int], tip: float = 0):
+        """Send an order."""
+
+    def prompt(tools_in):
+        return run(tokenizer, ["Hello."], Domain([ship]), tools_in=tools_in)[0].prompt_ids
+
+    boxes = '{"items": {"type": "integer"}, "type": "array"}'
+    listed = tokenizer.decode(prompt("signatures"))
+    assert f"\nship(order, speed: slow|fast, boxes: {boxes}, tip?: number): Send an order.\n" in listed
+    assert '<tool_call>\n{"name": "NAME"' in listed and len(prompt("signatures")) < len(prompt("system_prompt"))
 
 
 def test_a_long_result_is_intact_and_a_cut_is_counted(tokenizer):

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from .thinking import without_thinking
+
 Record = dict[str, Any]
 Tables = dict[str, dict[str, Record]]
 
@@ -68,7 +70,7 @@ class Attempt:
 
     @property
     def response(self) -> str:
-        """The policy's last message, without its reasoning."""
+        """The policy's last message, without its thinking, finished or not."""
         said = [logged.message for logged in self.log if logged.name == MESSAGE_CALL]
         said = said or [message["content"] for message in self.transcript if message["role"] == "assistant"]
-        return said[-1].rpartition("</think>")[2].strip() if said else ""
+        return without_thinking(said[-1]) if said else ""

@@ -43,7 +43,9 @@ def describe_tools(schemas: Sequence[Mapping[str, Any]], call_format: CallFormat
     """For a system prompt, where the model's chat template has no place for tools."""
     example = write_call(Call(name="NAME", arguments={"PARAMETER": "VALUE"}), call_format)
     functions = [schema["function"] for schema in schemas]
-    listing = "\n".join(_signature(each) if as_signatures else json.dumps(each, ensure_ascii=False) for each in functions)
+    listing = "\n".join(
+        _signature(each) if as_signatures else json.dumps(each, ensure_ascii=False) for each in functions
+    )
     return f"Tools:\n{listing}\n\nCall a tool like this:\n{example}"
 
 

@@ -18,13 +18,15 @@ class ParsedCall:
 
 @dataclass(frozen=True)
 class Turn:
-    raw: str  # everything that was generated
+    raw: str  # everything that was generated; unfinished thinking always shows its opening tag
     message: str  # what the customer would read: no reasoning, no calls
     calls: list[ParsedCall]
     complete: bool  # it ended on a stop token
 
 
 class Codec(Protocol):
+    opens_thinking: bool  # its chat template starts every turn inside a thinking block
+
     def encode_prompt(self, messages: list[Message]) -> list[int]: ...
 
     def encode_observations(self, last_token: int, messages: list[Message]) -> list[int]: ...
