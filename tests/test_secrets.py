@@ -7,9 +7,11 @@ import sys
 
 import pytest
 from omegaconf import OmegaConf
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import HFModelConfig
 
 from verl_plugins.cli.recipe import load_recipe
-from verl_plugins.config import plain
+from verl_plugins.config import PACKAGE, plain
 from verl_plugins.run import secrets
 from verl_plugins.run.folder import LAUNCH_LOCK, LOCK, claim
 from verl_plugins.run.urls import mask_urls
@@ -90,6 +92,18 @@ def test_the_trainer_gets_the_secrets_and_shows_settings_that_still_parse(monkey
         assert settings.domain.options == {"password": PASSWORD, "replicas": [f"host=db password={PASSWORD}"]}
         assert settings.customer.url == URL
     assert Settings.parse(shown["ballast"]).seed == 7
+
+
+@pytest.mark.parametrize("kind", [None, HFModelConfig])
+def test_verls_own_trainer_can_use_a_hidden_value(monkeypatch, kind):
+    monkeypatch.setenv("MODEL", path := str(PACKAGE / "recipes/aftersales/start_policy"))
+    overrides = [f"{key}=${{oc.env:MODEL}}" for key in ("actor_rollout_ref.model.path", "ballast.sft.base_model")]
+    config = load_recipe("aftersales_cpu", [*overrides, "ballast.enable=false"], with_verl=True).config
+    secrets.hide(config)
+    OmegaConf.resolve(config)
+    assert isinstance(config.actor_rollout_ref.model.path, secrets.Secret)
+    assert omega_conf_to_dataclass(config.actor_rollout_ref.model, kind).path == path
+    assert Settings.parse(plain(config.ballast)).sft.base_model == path
 
 
 @pytest.mark.parametrize(
