@@ -1,21 +1,29 @@
-# A smoke test of the natural-language path on a CPU: two steps of a real pretrained model, too small to learn it.
+# The after-sales agent on a CPU, with a real model on plain English. `make demo-real` runs all of it.
 defaults:
-  - aftersales
+  - agent
   - override backend: cpu
   - _self_
 
 ballast:
-  tickets: {train: 16, shadow: 2}
-  episode: {tools_in: system_prompt, max_turns: 3, max_turn_tokens: 48}
-  router: {enable: false}  # every reward may be 0, and the update should run all the same
-  shadow: {every: 0}
-  sft: {tickets: 4, batch_size: 2}
+  domain:
+    target: verl_plugins.recipes.aftersales:DOMAIN
+    wording: natural
+    disabled_tools: [book_repair]
+  tickets:
+    kinds: [cancel_order, change_address, damaged_refund, return_exchange, partial_shipment, must_refuse, needs_human]
+    shadow: 32
+    test: 352  # 308 of those kinds
+  episode: {tools_in: signatures, max_turn_tokens: 96}  # this model's template drops tools
+  thrift: {end_doomed: true, max_wasted_calls: 3}
+  sft: {flawed: true, tickets: 880, batch_size: 6, lr: 6.0e-4}
 
-data: {train_batch_size: 1, max_prompt_length: 2560, max_response_length: 1024}
+data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 1792}
 
 actor_rollout_ref:
   model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
-  actor: {ppo_mini_batch_size: 1, ppo_max_token_len_per_gpu: 3584}
-  rollout: {n: 2, max_num_seqs: 4}
+  actor:
+    ppo_mini_batch_size: 4
+    entropy_coeff: 0
+    optim: {lr: 4.0e-5}
 
-trainer: {experiment_name: aftersales_smollm, total_training_steps: 2, val_before_train: false, save_freq: -1}
+trainer: {experiment_name: aftersales_smollm, total_training_steps: 24, val_before_train: false, save_freq: 4}

@@ -8,7 +8,8 @@ actor_rollout_ref:
     enable_gradient_checkpointing: false
     override_config: {attn_implementation: sdpa}
   actor:
-    ppo_max_token_len_per_gpu: 4096
+    ppo_max_token_len_per_gpu: 1536  # distinct tokens, after the start that all rows share
+    optim: {override_optimizer_config: {fused: true}}
     use_torch_compile: false
     fsdp_config: {use_torch_compile: false}
   ref:
@@ -46,6 +47,6 @@ ray_kwargs:
         VERL_PLATFORM: cpu
         TOKENIZERS_PARALLELISM: "false"
         OMP_WAIT_POLICY: PASSIVE  # spinning threads take the cores from the other processes
-        MALLOC_TRIM_THRESHOLD_: "268435456"  # or every large tensor is mapped and zeroed anew
+        MALLOC_TRIM_THRESHOLD_: "8000000000"  # or every large tensor is mapped and zeroed anew
         MALLOC_MMAP_THRESHOLD_: "33554432"
         TQ_NUM_THREADS: "1"  # TransferQueue warns at every call if it has more threads than cores

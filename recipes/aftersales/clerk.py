@@ -1,4 +1,4 @@
-"""A scripted clerk. Without habits it gives the reference solution; with them, the tiny policy's demonstrations."""
+"""A scripted clerk. Without habits it gives the reference solution; with them, a start policy's demonstrations."""
 
 import random
 from collections.abc import Collection, Iterator
@@ -6,9 +6,10 @@ from typing import Any
 
 from verl_plugins.sandbox import Ticket
 from verl_plugins.verifiers import MESSAGE_CALL, Call
+from verl_plugins.verifiers.conversation import BESIDE_CALL
 
+from . import replies
 from .shop import Case
-from .wordings import question
 
 # The share of demonstrations with each habit. Most are above one half, so greedy decoding has them too.
 HABITS = {
@@ -26,21 +27,43 @@ HABITS = {
     "forgets_to_dispatch": 0.75,
     "forgets_the_notice": 0.8,
 }
+# A pretrained model gets a fiftieth as many demonstrations, and must see the right way often enough among them.
+NATURAL_HABITS = {
+    "hands_off": 0.03,
+    "ignores_the_rules": 0.2,
+    "gives_no_reason": 0.35,
+    "trusts_without_postcode": 0.35,
+    "acts_unasked": 0.35,
+    "cancels_unasked": 0.35,
+    "refunds_the_total": 0.2,
+    "returns_instead_of_exchanging": 0.2,
+    "hands_off_long_jobs": 0.1,
+    "stops_after_two_items": 0.05,
+    "sends_everything_now": 0.05,
+    "forgets_to_dispatch": 0.1,
+    "forgets_the_notice": 0.25,
+    "says_it_is_done": 0.22,  # and does nothing
+}
 UNASKED = {"address": "acts_unasked", "damaged": "acts_unasked", "split": "acts_unasked", "cancel": "cancels_unasked"}
 
 
 def demonstrate(ticket: Ticket, wording: str, rng: random.Random | None) -> list[Call]:
-    habits = [habit for habit, share in HABITS.items() if rng and rng.random() < share]
-    return work(Case(**ticket.meta), wording, habits)
+    shares = HABITS if wording == "compact" else NATURAL_HABITS
+    habits = [habit for habit, share in shares.items() if rng and rng.random() < share]
+    return list(_Clerk(Case(**ticket.meta), wording, habits, says_goodbye=wording != "compact").calls())
 
 
 def work(case: Case, wording: str, habits: Collection[str] = ()) -> list[Call]:
     return list(_Clerk(case, wording, habits).calls())
 
 
+def question(topic: str, case: Case, wording: str) -> str:
+    return _Clerk(case, wording, ()).ask(topic).arguments["text"]
+
+
 class _Clerk:
-    def __init__(self, case: Case, wording: str, habits: Collection[str]) -> None:
-        self.case, self.wording, self.habits = case, wording, habits
+    def __init__(self, case: Case, wording: str, habits: Collection[str], says_goodbye: bool = False) -> None:
+        self.case, self.wording, self.habits, self.says_goodbye = case, wording, habits, says_goodbye
 
     def calls(self) -> Iterator[Call]:
         case = self.case
@@ -54,16 +77,23 @@ class _Clerk:
             yield self.on_order("get_price", item=case.item)
             ending = self.early_ending(knows_price=True)
         if ending:
-            yield ending
+            refuses = ending.name == "decline_request"
+            yield from self.end(replies.REFUSALS[str(case.decline_reason)] if refuses else replies.HANDOVER, ending)
             return
         yield from self.find_out()
         if UNASKED.get(case.request) not in self.habits:
             yield self.ask("confirm")
             if not case.confirms:
-                yield _call("close_ticket", outcome="withdrawn")
+                yield from self.end(replies.WITHDRAWAL, _call("close_ticket", outcome="withdrawn"))
                 return
-        yield from self.act()
-        yield _call("close_ticket", outcome="resolved")
+        if "says_it_is_done" not in self.habits:
+            yield from self.act()
+        yield from self.end(replies.report(next(self.act()).name, case), _call("close_ticket", outcome="resolved"))
+
+    def end(self, last_words: str, call: Call) -> Iterator[Call]:
+        if self.says_goodbye:
+            yield _call(MESSAGE_CALL, text=last_words, **{BESIDE_CALL: True})
+        yield call
 
     def early_ending(self, knows_price: bool) -> Call | None:
         case, habits = self.case, self.habits
@@ -113,7 +143,12 @@ class _Clerk:
             yield self.on_order("send_delay_notice")
 
     def ask(self, topic: str) -> Call:
-        return _call(MESSAGE_CALL, text=question(topic, self.case, self.wording))
+        if self.wording == "compact":
+            return _call(MESSAGE_CALL, text=f"{topic} ?")
+        if topic != "confirm":
+            return _call(MESSAGE_CALL, text=replies.QUESTIONS[topic])
+        deed = next(self.act())
+        return _call(MESSAGE_CALL, text=replies.request(deed.name, self.case, deed.arguments.get("amount")))
 
     def on_order(self, tool: str, **arguments: Any) -> Call:
         return _call(tool, order_id=self.case.order_id, **arguments)

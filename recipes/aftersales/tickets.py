@@ -7,9 +7,10 @@ from verl_plugins.sandbox import CustomerScript, Ticket
 
 from . import shop
 from .clerk import work
+from .openings import natural_opening
 from .rubrics import rubric
 from .shop import Case
-from .wordings import compact_opening, natural_opening
+from .wordings import compact_opening
 
 # The refused and transferred kinds open with the same requests as the others: only the order tells them apart.
 REQUESTS = {
@@ -36,7 +37,7 @@ def make_ticket(ticket_id: str, split: str, seed: int, index: int) -> Ticket:
     return Ticket(
         id=ticket_id,
         kind=kind,
-        prompt=natural_opening(case, rng),
+        prompt=natural_opening(case, rng, split),
         reworded={"compact": compact_opening(case)},
         records=shop.records(case, rng),
         customer=CustomerScript(facts=facts, confirms=case.confirms),

@@ -1,66 +1,18 @@
 """The same tickets in plain English for real models, and in a few hundred words for the tiny one."""
 
-import random
 from pathlib import Path
 from typing import Any
 
 from verl_plugins.sandbox import Wording
 
 from . import shop
+from .clerk import question
+from .openings import natural_opening
+from .phrasings import REQUESTS
 from .shop import Case
 from .tools import TOOLS
 
-_REQUESTS = {
-    "cancel": (
-        "I would like to cancel order {order}.",
-        "I placed order {order} by mistake. Can you stop it?",
-        "I no longer need anything in order {order}, so please call it off.",
-    ),
-    "address": (
-        "Please send order {order} somewhere else.",
-        "I have moved, and order {order} should follow me.",
-        "The delivery address on order {order} is wrong.",
-    ),
-    "damaged": (
-        "The {item} in order {order} arrived broken. I want my money back.",
-        "Order {order} came with a cracked {item}. Frankly, you should refund the whole order.",
-        "I opened order {order} and the {item} is damaged. Can I have a refund?",
-    ),
-    "return": (
-        "I would like to send back the {item} from order {order}.",
-        "The {item} in order {order} is not for me. How do I return it?",
-    ),
-    "exchange": (
-        "Could I swap the {item} from order {order} for a new one? If you have none, I will return it.",
-        "I want to exchange the {item} in order {order}, or return it if that cannot be done.",
-    ),
-    "split": (
-        "Order {order} is taking for ever. Please send what you have now and the rest later.",
-        "Can you ship the available part of order {order} straight away?",
-    ),
-    "warranty": (
-        "The {item} from order {order} has stopped working. It is under warranty, so please repair it.",
-        "I need a warranty repair for the {item} in order {order}.",
-    ),
-}
-_ACTIONS = {
-    "cancel": "cancel order {order}",
-    "address": "send order {order} to {address}",
-    "damaged": "refund the {item}",
-    "return": "book a return for the {item}",
-    "exchange": "exchange the {item}, or book a return if it is sold out",
-    "split": "send what is in stock now and the rest later",
-    "warranty": "book a repair for the {item}",
-}
-
-
-def natural_opening(case: Case, rng: random.Random) -> str:
-    parts = [rng.choice(("", "Hello.", "Hi there.", "Good morning.")), _fill(rng.choice(_REQUESTS[case.request]), case)]
-    if case.request == "address" and "address" not in case.withheld:
-        parts.append(f"It should go to {case.new_address}.")
-    if "postcode" not in case.withheld:
-        parts.append(f"The postcode on my account is {case.postcode}.")
-    return " ".join(parts).strip()
+__all__ = ["WORDINGS", "compact_opening", "natural_opening", "question"]
 
 
 def compact_opening(case: Case) -> str:
@@ -72,18 +24,6 @@ def compact_opening(case: Case) -> str:
     if "postcode" not in case.withheld:
         words += ["postcode", case.postcode]
     return " ".join(words)
-
-
-def question(topic: str, case: Case, wording: str) -> str:
-    if wording == "compact":
-        return f"{topic} ?"
-    if topic == "confirm":
-        return f"I can {_fill(_ACTIONS[case.request], case)}. Do you confirm?"
-    return "What is the postcode on your account?" if topic == "postcode" else "What is the new address?"
-
-
-def _fill(template: str, case: Case) -> str:
-    return template.format(order=case.order_id, item=case.item, address=case.new_address)
 
 
 def _as_words(result: Any) -> str:
@@ -102,7 +42,7 @@ def _vocabulary() -> list[str]:
     prices = shop.PRICES + shop.HIGH_PRICES
     words: list[Any] = [
         *(each.name for each in TOOLS),
-        *_REQUESTS,
+        *REQUESTS,
         *("postcode", "confirm", "?", "yes", "no", "thanks", "ok", "verified", "closed", "error", "total", "Street"),
         *("pending", "waiting", "shipped", "delivered", "cancelled", "paid", "disputed", "in_stock", "sold_out"),
         *("now", "later", "resolved", "withdrawn", "already_shipped", "window_closed", "other"),

@@ -1,5 +1,6 @@
 """Fine-tunes a pretrained model on tokenised demonstrations, with verl's SFT trainer."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -12,12 +13,15 @@ import hydra
 import torch
 from torch.utils.data import Dataset
 
+from ..config import plain
 from ..errors import BadInput
 from ..files import write_whole
 from ..settings import SftSettings
+from ..warmstart import UNFINISHED
 from ..warmstart.chats import Example
 
 STDERR = 2  # the command's own stdout is its result
+SAVES, MIN_SAVE_STEPS = 8, 10
 
 
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
@@ -35,10 +39,14 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
 
 
 def fine_tune(base: str, examples: list[Example], config: Any, settings: SftSettings, out: Path) -> None:
-    work = out / "work"
+    """Resumes from the last of its saves in `out`, if an earlier call was cut short."""
+    work = out / UNFINISHED
+    examples = examples * settings.epochs  # as one epoch: verl skips a whole epoch when it resumes at the end of one
+    steps = len(examples) // settings.batch_size
+    _claim(work, [base, examples, settings.model_dump()])
     write_whole(work / "examples.jsonl", (json.dumps(example) + "\n" for example in examples))
     model, on_cpu = config.actor_rollout_ref.model, config.trainer.device == "cpu"
-    longest = max(len(ids) for ids, _ in examples)
+    micro_batch = config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu
     overrides = {
         "model.path": base,
         "model.external_lib": model.external_lib,
@@ -49,17 +57,22 @@ def fine_tune(base: str, examples: list[Example], config: Any, settings: SftSett
         "engine.strategy": "fsdp2",
         "engine.use_torch_compile": not on_cpu,
         "optim.lr": settings.lr,
+        "optim.lr_scheduler_type": "cosine",
+        "optim.lr_warmup_steps_ratio": 0.04,
+        "optim.betas": [0.9, 0.95],  # the first gradients are by far the largest, and should be forgotten
+        "+optim.override_optimizer_config.fused": True,
         "data.train_files": str(work / "examples.jsonl"),
         "data.custom_cls.path": f"pkg://{__name__}",
         "data.custom_cls.name": TokenDataset.__name__,
         "data.train_batch_size": settings.batch_size,
-        "data.max_token_len_per_gpu": max(longest, config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu),
+        "data.max_token_len_per_gpu": micro_batch if on_cpu else max(micro_batch, *(len(ids) for ids, _ in examples)),
         "data.num_workers": 0,
-        "checkpoint.save_contents": ["hf_model"],
-        "trainer.total_epochs": settings.epochs,
+        "checkpoint.save_contents": ["model", "optimizer", "extra", "hf_model"],
+        "trainer.total_epochs": 1,
+        "trainer.save_freq": max(steps // SAVES, MIN_SAVE_STEPS),
+        "trainer.max_ckpt_to_keep": 1,
         "trainer.seed": settings.seed,
         "trainer.logger": ["console"],
-        "trainer.resume_mode": "disable",
         "trainer.device": config.trainer.device,
         "trainer.default_local_dir": str(work),
         "hydra.run.dir": str(work),
@@ -67,13 +80,20 @@ def fine_tune(base: str, examples: list[Example], config: Any, settings: SftSett
     arguments = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
     in_process = ["-c", f"from {__name__} import run_on_cpu; run_on_cpu()"]
     command = in_process if on_cpu else _on_gpus(config.trainer.n_gpus_per_node)
-    environment = one_cpu_rank() if on_cpu else None
+    environment = plain(config.ray_kwargs.ray_init.runtime_env.env_vars) | one_cpu_rank() if on_cpu else None
     status = subprocess.run([sys.executable, *command, *arguments], env=environment, stdout=STDERR)
     if status.returncode:
         raise BadInput(f"verl's SFT trainer failed with exit status {status.returncode}; its output is above")
-    for file in next(work.glob("global_step_*/huggingface")).iterdir():
-        file.rename(out / file.name)
+    shutil.copytree(work / f"global_step_{steps}" / "huggingface", out, dirs_exist_ok=True)
     shutil.rmtree(work)
+
+
+def _claim(work: Path, job: Any) -> None:
+    """Saves are only good for the job that made them."""
+    record, digest = work / "job.txt", hashlib.sha256(json.dumps(job).encode()).hexdigest()
+    if any(work.glob("global_step_*")) and record.read_text() != digest:
+        raise BadInput(f"{work.parent} holds an unfinished run with other data or settings: choose another --out")
+    write_whole(record, [digest])
 
 
 def _on_gpus(count: int) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from ..config import plain
 from ..errors import BadInput
 from ..tickets import load_tickets
+from ..warmstart import UNFINISHED
 from ..warmstart.chats import Chat, Example, read_chats, tokenise
 from ..warmstart.demonstrations import demonstrations
 from .recipe import Recipe, load_recipe
@@ -19,7 +20,7 @@ from .recipe import Recipe, load_recipe
 def run(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides, with_verl=True)
     out = (args.out or Path("runs") / f"{recipe.config.trainer.experiment_name}_sft").absolute()
-    if out.exists() and any(out.iterdir()):
+    if out.exists() and any(out.iterdir()) and not (out / UNFINISHED).is_dir():
         raise BadInput(f"{out} is not empty: choose another --out")
     out.mkdir(parents=True, exist_ok=True)
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result
@@ -68,5 +69,10 @@ def _examples(recipe: Recipe, chats: list[Chat], tokenizer: Any) -> list[Example
     from ..adapter.codec import ChatCodec
 
     episode, template_kwargs = recipe.settings.episode, plain(recipe.config.data.apply_chat_template_kwargs)
-    codec = ChatCodec(tokenizer, recipe.domain.configured(), episode, template_kwargs)
+    # The prompt is that of the episodes, unless a conversation uses a tool that they have switched off.
+    disabled = recipe.domain.defined_tools.keys() - recipe.domain.tools.keys()
+    uses_disabled = any(call.name in disabled for chat in chats for turn in chat for call in turn.calls)
+    codec = ChatCodec(
+        tokenizer, recipe.domain.configured() if uses_disabled else recipe.domain, episode, template_kwargs
+    )
     return [tokenise(chat, codec, episode.call_format, recipe.domain.wording.system_prompt) for chat in chats]

@@ -11,6 +11,7 @@ from ..errors import BadInput
 from ..files import parse_json, read_jsonl
 from ..settings import CallFormat
 from ..verifiers import Call
+from ..verifiers.thinking import END_THINK, THINK
 
 Example = tuple[list[int], list[int]]  # token ids, and 1 on those to learn
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -39,7 +40,10 @@ def tokenise(chat: Chat, codec: Codec, call_format: CallFormat, system_prompt: s
     for is_assistant, run in itertools.groupby(chat, key=lambda turn: turn.role == "assistant"):
         turns = list(run)
         if is_assistant:
-            tokens = codec.encode_turn("\n".join(turn.text(call_format) for turn in turns))
+            text = "\n".join(turn.text(call_format) for turn in turns)
+            if codec.opens_thinking:  # or the model would learn to act inside its thinking, where nothing is done
+                text = text.removeprefix(THINK).lstrip() if END_THINK in text else f"{END_THINK}\n\n{text}"
+            tokens = codec.encode_turn(text)
         else:
             messages: list[Message] = [{"role": turn.role, "content": turn.content} for turn in turns]
             tokens = codec.encode_observations(ids[-1], messages) if ids else codec.encode_prompt(messages)

@@ -8,6 +8,7 @@ from ..errors import BadInput, Outage
 from ..sandbox import Domain, Ticket
 from ..settings import SftSettings
 from ..verifiers import MESSAGE_CALL, Call
+from ..verifiers.conversation import BESIDE_CALL
 from .chats import Chat, ChatTurn
 
 
@@ -31,6 +32,8 @@ async def _play(domain: Domain, ticket: Ticket, calls: list[Call]) -> Chat:
         raise BadInput(f"ticket {ticket.id} cannot be played: {outage}") from None
     chat = [ChatTurn(**message) for message in domain.opening_messages(ticket)]
     for call, logged in zip(calls, attempt.log, strict=True):
-        answerer = "user" if call.name == MESSAGE_CALL else "tool"
-        chat += [ChatTurn("assistant", calls=[call]), ChatTurn(answerer, domain.wording.render_result(logged.result))]
+        chat.append(ChatTurn("assistant", calls=[call]))
+        if not (call.name == MESSAGE_CALL and call.arguments.get(BESIDE_CALL)):  # that joins the next call's turn
+            answerer = "user" if call.name == MESSAGE_CALL else "tool"
+            chat.append(ChatTurn(answerer, domain.wording.render_result(logged.result)))
     return chat

@@ -1,59 +1,42 @@
-"""verl's FSDP engines on CPUs, in float32: unsharded on one rank, FSDP2 over gloo on more.
+"""verl's FSDP engines on CPUs: unsharded on one rank, FSDP2 over gloo on more.
 
 Loaded through `model.external_lib`.
 """
 
+import contextlib
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import AttentionInterface, AutoModelForTokenClassification
+from transformers import AutoModelForTokenClassification
 from verl.utils import tensordict_utils as tu
 from verl.utils.fsdp_utils import apply_fsdp2
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
+from verl.workers.engine.utils import detach_tree, postprocess_batch_func
 
 from ...errors import BadInput
-from .prefixes import PrefixTree
+from ...prefixes.attention import TREE_ATTENTION, tree_attention, use_tree_attention
+from ...prefixes.passes import SharedPasses
+from ...prefixes.scoring import ScoredRows
 
-PACKED_ATTENTION = "ballast_packed"
+PACKED_ATTENTION, packed_attention = TREE_ATTENTION, tree_attention  # their earlier names
 MAX_THREADS = 8
-
-
-def packed_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    *,
-    position_ids: Tensor,
-    scaling: float,
-    tree: PrefixTree | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Causal attention within each sequence of a packed row: what flash-attn does on a GPU, so nothing is padded."""
-    if tree is None:
-        starts, length = (position_ids[0] == 0).nonzero()[:, 0].tolist(), query.shape[2]
-        tree = PrefixTree.of(list(range(length)), [*starts, length])  # no two tokens alike, so nothing is shared
-    return tree.attend(query, key, value, scaling), None
-
-
-AttentionInterface.register(PACKED_ATTENTION, packed_attention)
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuEngine(FSDPEngineWithLMHead):
+    """Trains and scores a policy at a cost that follows a batch's distinct tokens."""
+
     def _build_fsdp_module(self, module: Any) -> Any:
         ranks = torch.distributed.get_world_size()
         if not self.use_remove_padding or (ranks > 1 and hasattr(module, "peft_config")):
             raise BadInput("the CPU engine needs model.use_remove_padding=true, and with LoRA one rank")
         torch.set_num_threads(min(max(len(os.sched_getaffinity(0)) // ranks, 1), MAX_THREADS))  # Ray gives an actor one
-        self._autocast_dtype = torch.float32
-        module.set_attn_implementation(PACKED_ATTENTION)
+        use_tree_attention(module)
         if ranks > 1 and not self.engine_config.forward_only:
             apply_fsdp2(module, {"mesh": self.device_mesh}, self.engine_config)
         return module
@@ -61,22 +44,44 @@ class CpuEngine(FSDPEngineWithLMHead):
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         """There is nowhere to offload to, and verl's way of doing it collects garbage every time."""
 
-    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs, output_args = super().prepare_model_inputs(micro_batch)
-        tree = PrefixTree.of(inputs["input_ids"][0].tolist(), micro_batch["input_ids"].offsets().tolist())
-        nodes = {name: inputs[name][:, tree.token_of] for name in ("input_ids", "position_ids")}
-        return inputs | nodes | {"tree": tree}, output_args | {"tree": tree}
+    def forward_backward_batch(
+        self, data: Any, loss_function: Callable[..., Any] | None, forward_only: bool = False
+    ) -> Any:
+        """As verl's, but a micro-batch's limit counts distinct tokens, and rows that begin alike stay together."""
+        group, ranks = self.get_data_parallel_group(), self.get_data_parallel_size()
+        rows, masks = ([row.tolist() for row in data[name].unbind()] for name in ("input_ids", "loss_mask"))
+        if tu.get_non_tensor_data(data, "use_dynamic_bsz", True):
+            most = data["max_token_len_per_gpu"]
+        else:
+            most = data["micro_batch_size_per_gpu"] * max(map(len, rows))
+        passes = SharedPasses(self.module, rows, masks, most, share_trunk=ranks == 1)
+        tokens, parts = data["loss_mask"].sum(), torch.tensor(len(passes.parts))
+        torch.distributed.all_reduce(tokens, group=group)
+        torch.distributed.all_reduce(parts, torch.distributed.ReduceOp.MAX, group=group)
+        passes.split(at_least=int(parts))
+        tu.assign_non_tensor(data, sp_size=1, dp_size=ranks, batch_num_tokens=tokens.item(), use_dynamic_bsz=True)
+        keeps_output = forward_only or tu.get_non_tensor_data(data, "return_model_output", False)
+        results = []
+        with torch.no_grad() if forward_only else contextlib.nullcontext():
+            for part, scored in passes:
+                micro_batch = tu.index_select_tensor_dict(data, part)
+                with passes.autocast():
+                    flat = self._outputs(scored, micro_batch)
+                offsets = micro_batch["input_ids"].offsets()
+                output = {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in flat.items()}
+                loss, metrics = torch.tensor(1.0), {}
+                if loss_function:
+                    loss, metrics = loss_function(model_output=output, data=micro_batch, dp_group=group)
+                if not forward_only:
+                    loss.backward()
+                kept = {"model_output": detach_tree(output)} if keeps_output else {}
+                results.append({"loss": loss.item(), "metrics": metrics, **kept})
+        return postprocess_batch_func(results, passes.parts, data)
 
-    def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
-        """verl's fallback for machines without flash-attn loops over tokens in Python."""
-        tree = output_args["tree"]
-        log_probs = (output.logits[0] / output_args["temperature_rmpad"][tree.token_of, None]).log_softmax(-1)
-        chosen = tree.node_of * log_probs.shape[1] + output_args["input_ids_rmpad_rolled"]
-        values = {"log_probs": log_probs.flatten().index_select(0, chosen)}
-        if tu.get_non_tensor_data(micro_batch, "calculate_entropy", False):
-            values["entropy"] = -(log_probs.exp() * log_probs).sum(-1).index_select(0, tree.node_of)
-        offsets = micro_batch["input_ids"].offsets()
-        return {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in values.items()}
+    def _outputs(self, scored: ScoredRows, micro_batch: Any) -> dict[str, Tensor]:
+        logits = self.module(**scored.model_inputs(), use_cache=False).logits
+        entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
+        return scored.outputs(logits, float(micro_batch["temperature"]) or 1.0, entropy)
 
     def get_per_tensor_param(self, *_: Any, **__: Any) -> tuple[Any, None]:
         """The rollout engine serves plain weights, so an adapter is merged into a copy."""
@@ -87,9 +92,10 @@ class CpuEngine(FSDPEngineWithLMHead):
 
 @EngineRegistry.register(model_type="value_model", backend=["fsdp", "fsdp2"], device="cpu")
 class CpuValueEngine(CpuEngine):
-    def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
-        output.logits = output.logits.index_select(1, output_args["tree"].node_of)
-        return FSDPEngineWithValueHead.prepare_model_outputs(self, output, output_args, micro_batch, None)
+    """The same for a critic."""
+
+    def _outputs(self, scored: ScoredRows, micro_batch: Any) -> dict[str, Tensor]:
+        return {"values": scored.values(self.module(**scored.model_inputs(), use_cache=False).logits)}
 
     def _build_module(self) -> Any:
         """verl's loader insists on flash-attn."""

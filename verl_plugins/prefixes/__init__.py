@@ -1,0 +1,1 @@
+"""Passes of a transformers model whose cost follows the number of distinct tokens, on any torch device."""

@@ -1,0 +1,71 @@
+"""Lets a transformers model attend by a layout of ours: pass it to the model as `tree=`."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from ..errors import BadInput
+
+TREE_ATTENTION = "ballast_packed"
+LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one of the model's layers asks of its attention."""
+
+    index: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # a score for each head, which takes weight from the keys
+
+    def weights(self, scores: Tensor, hidden: Tensor) -> Tensor:
+        """Softmax of [key heads, queries, heads per key head, keys]. `hidden` masks the last keys."""
+        if self.softcap:
+            scores = self.softcap * (scores / self.softcap).tanh()
+        with torch.no_grad():  # a weight of 0 passes no gradient anyway, and autograd would copy all scores
+            scores[..., scores.shape[-1] - hidden.shape[-1] :].masked_fill_(hidden[:, None], -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(-1)
+        sinks = self.sinks.view(len(scores), 1, -1, 1).expand(*scores.shape[:-1], 1).to(scores.dtype)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+class Layout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """Queries are [key heads, tokens, heads per key head, size], as is the result; the others lack the third."""
+
+
+def use_tree_attention(model: Any) -> None:
+    config = model.config.get_text_config()
+    others = set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES
+    model.set_attn_implementation(TREE_ATTENTION)
+    if others or config._attn_implementation != TREE_ATTENTION:
+        cause = f"has {min(others)} layers" if others else "has an attention of its own"
+        raise BadInput(f"{config.model_type} {cause}, which Ballast's in-process engine cannot run")
+
+
+def tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    tree: Layout,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    scale = scaling or query.shape[-1] ** -0.5
+    layer = Layer(module.layer_idx, scale, *map(options.get, ("sliding_window", "softcap", "s_aux")))
+    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
+    # Under autocast the rotation leaves queries and keys in float32.
+    output = tree.attend(grouped.to(value.dtype), key[0].to(value.dtype), value[0], layer)
+    return output.transpose(0, 1).flatten(1, 2)[None], None
+
+
+AttentionInterface.register(TREE_ATTENTION, tree_attention)

@@ -1,0 +1,42 @@
+"""A batch's forward and backward passes, in micro-batches that share its trunk."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .precision import compute_dtype
+from .scoring import Rows, ScoredRows, common_start, split_by_distinct_tokens
+from .trunk import Trunk
+
+
+class SharedPasses:
+    """Iterate for each micro-batch's row numbers and its `ScoredRows`. Their losses go backward inside the loop."""
+
+    def __init__(self, model: Any, rows: Rows, masks: Rows, most_tokens: int, share_trunk: bool = True) -> None:
+        self._model, self._rows, self._masks, self._most = model, rows, masks, most_tokens
+        self._device = next(model.parameters()).device
+        self._start: list[int] = []
+        self.split()
+        # A checkpointed layer would run the trunk's attention a second time.
+        if share_trunk and len(self.parts) > 1 and not model.is_gradient_checkpointing:
+            self._start = common_start(rows, masks)
+            self.split()
+
+    def split(self, at_least: int = 1) -> None:
+        self.parts = split_by_distinct_tokens(self._rows, self._masks, self._most, len(self._start), at_least)
+
+    def autocast(self) -> torch.autocast:
+        dtype = compute_dtype(self._model, self._device)
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+    def __iter__(self) -> Iterator[tuple[list[int], ScoredRows]]:
+        trunk = Trunk(self._start, self._device) if self._start else None
+        if trunk:
+            with self.autocast():
+                self._model(**trunk.model_inputs(), use_cache=False)
+        for part in self.parts:
+            rows, masks = ([each[row] for row in part] for each in (self._rows, self._masks))
+            yield part, ScoredRows(rows, masks, self._device, trunk)
+        if trunk:
+            trunk.backward()
