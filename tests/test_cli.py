@@ -88,6 +88,44 @@ def test_score_replays_calls(ballast, ticket_file, tmp_path):
     assert "e.jsonl:1: no ticket has the id 'who'" in ballast("score", path, *RECIPE, status=2)
 
 
+@pytest.mark.parametrize("setting", ["ballast.tickets.file", "data.train_files"])
+def test_tickets_never_overwrites_its_input(ballast, ticket_file, tmp_path, setting):
+    before = ticket_file.read_bytes()
+    (tmp_path / "here").symlink_to(tmp_path)
+    for out in (ticket_file, tmp_path / "here" / ticket_file.name):
+        refusal = ballast("tickets", *RECIPE, f"{setting}={ticket_file}", "--count", 2, "--out", out, status=2)
+        assert "would overwrite the input" in refusal and ticket_file.read_bytes() == before
+    assert "Wrote 2 " in ballast("tickets", *RECIPE, "--count", 2, "--out", ticket_file)
+
+
+def test_no_command_overwrites_a_recipe_or_a_runs_logs(ballast, tmp_path):
+    recipe = tmp_path / "own.yaml"
+    recipe.write_text("defaults: [aftersales_cpu, _self_]")
+    assert "would overwrite" in ballast("tickets", "--recipe", recipe, "--out", recipe, status=2)
+    metrics = jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "data": {"actor/entropy": 1}}])
+    assert "would overwrite" in ballast("report", tmp_path, "--out", metrics, status=2)
+
+
+@pytest.mark.parametrize("verifier", ["state", "weighted"])
+def test_check_and_score_say_when_assertions_are_not_scored(capsys, tmp_path, verifier):
+    check = {"name": "asked", "type": "event", "event": "confirmed"}
+    rubric = {"checks": [check], "assertions": ["The agent does not lie."]}
+    tickets = jsonl(tmp_path / "t.jsonl", [{"id": "honest", "prompt": "Hi", "rubric": rubric}])
+    episodes = jsonl(tmp_path / "e.jsonl", [{"task_id": "honest", "calls": []}] * 2)
+    commands = [("check", tickets), ("score", episodes, "--tickets", tickets)]
+    for command in commands if verifier == "state" else commands[:1]:
+        assert main([*map(str, command), *RECIPE, f"verifier={verifier}", "--json"]) == 0
+        out, err = capsys.readouterr()
+        assert err.count("the assertions of ticket honest are not scored") == (verifier == "state")
+        assert json.loads(out.splitlines()[0])
+
+
+def test_check_warns_of_a_field_that_nothing_is_known_to_write(capsys, tmp_path):
+    row = {"id": "a", "prompt": "Hi", "records": {"orders": {"1": {"status": "open"}}}, "expect": "orders.1.colour=red"}
+    assert main(["check", str(jsonl(tmp_path / "t.jsonl", [row])), *RECIPE]) == 0
+    assert "id 'a': 'orders.1' names 'colour', which is no field of 'orders'" in capsys.readouterr().err
+
+
 def test_the_verifier_is_chosen_in_config(ballast, tmp_path):
     (tmp_path / "verifier").mkdir()
     (tmp_path / "verifier/mine.yaml").write_text("{_target_: faulty_verifiers.Constant, reward: 0.25}")

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pandas
@@ -48,6 +49,19 @@ def test_uneven_records_make_an_exact_round_trip(tmp_path_factory, suffix, recor
 def test_generated_tickets_survive_every_format(tmp_path, tickets, suffix):
     write_tickets(tmp_path / f"t{suffix}", tickets[:8])
     assert read_tickets(tmp_path / f"t{suffix}", DOMAIN) == tickets[:8]
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".tsv"])
+@given(st.lists(st.text("'=+-@ \t\r\n\",a1", min_size=1, max_size=5) | st.just("1.5e3"), min_size=1, max_size=4))
+def test_text_is_never_written_as_a_formula_and_reads_back_the_same(tmp_path_factory, suffix, prompts):
+    prompts = ['=HYPERLINK("http://example.com")', *prompts]
+    written = [Ticket(id=f"-{n}", kind="@kind", prompt=each, answer=-n) for n, each in enumerate(prompts)]
+    write_tickets(path := tmp_path_factory.getbasetemp() / f"formulas{suffix}", written)
+    assert read_tickets(path, SHOP) == written
+    if suffix in (".csv", ".tsv"):
+        with path.open(newline="") as file:
+            rows = list(csv.reader(file, delimiter="," if suffix == ".csv" else "\t"))
+        assert not [cell for row in rows for cell in row if cell.lstrip().startswith(tuple("=+-@"))]
 
 
 CLEAN = "id,kind,prompt,expect,fact.zip\n1,cancel,Stop it,orders.007.status=gone|orders.007.zip=00999,01234\n"
@@ -102,6 +116,12 @@ def test_notes_are_kept_kinds_are_merged_and_an_impossible_value_is_named(tmp_pa
         read_tickets(tmp_path / "t.yaml", SHOP)
 
 
+def test_a_kind_is_one_kind_however_its_accent_is_encoded(tmp_path):
+    kinds = ["r\u00e9paration", "re\u0301paration"]
+    write_tickets(tmp_path / "t.csv", [Ticket(id=n, kind=kind, prompt="Hi", answer=1) for n, kind in enumerate(kinds)])
+    assert {ticket.kind for ticket in read_tickets(tmp_path / "t.csv", SHOP)} == {kinds[0]}
+
+
 def test_yaml_scalars_mean_what_they_say(tmp_path):
     (tmp_path / "t.yaml").write_text(
         "tickets:\n- {id: 010, prompt: no, answer: 2024-01-02, records: {t: {7: {at: 12:30}}}}"
@@ -126,6 +146,8 @@ BOMB = "a0: &a0 [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("t.yaml", BOMB, "limit"),
         ("t.yaml", "&a [*a]", "nested"),
         ("t.yaml", "- {id: a, id: b}", "repeated"),
+        ("t.jsonl", '{"id": "a", "rubric": {"guardrails": [], "guardrails": []}}', "'guardrails' is repeated"),
+        ("t.yaml", "tickets:\n- {id: a, prompt: x, answer: 1}\nguardrails: [{}]", "beside `tickets`"),
         ("t.yaml", "- !!python/object/apply:os.getcwd []", "constructor"),
         ("t.json", "[" * 99_999, "nested"),
         ("t.json", "[3]", "mappings"),
@@ -133,7 +155,7 @@ BOMB = "a0: &a0 [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("t.parquet", "text", "t.parquet"),
         ("t.xlsx", "", "must end in"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path, name, text, cause):
     (tmp_path / name).write_text(text)
@@ -145,6 +167,32 @@ def test_parquet_from_pandas_does_not_mix_its_rows_keys(tmp_path):
     rows = [{"id": n, "prompt": "Hi", "answer": "x", "records": {"t": {f"r{n}": {f"k{n}": n}}}} for n in range(2)]
     pandas.DataFrame(rows, index=[5, 3]).to_parquet(tmp_path / "t.parquet")
     assert [ticket.records for ticket in read_tickets(tmp_path / "t.parquet", SHOP)] == [row["records"] for row in rows]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet", ".csv", ".ndjson"])
+def test_what_pandas_writes_for_a_missing_value_is_no_value(tmp_path, suffix):
+    full = {"kind": "k", "split": "test", "version": 1, "required_tools": "x", "expect": "orders.007.total=6"}
+    full |= {"customer": '{"instructions": null}', "rubric": '{"stages": null}', "fact.age": 40, "solution": "[]"}
+    table = pandas.DataFrame([{"id": 1, "prompt": "Hi", **full}, {"id": 2, "prompt": "Hi", "answer": "x"}])
+    path = tmp_path / f"t{suffix}"
+    {
+        ".jsonl": lambda: table.to_json(path, orient="records", lines=True),
+        ".json": lambda: table.to_json(path, orient="records"),
+        ".parquet": lambda: table.to_parquet(path),
+        ".csv": lambda: table.convert_dtypes().to_csv(path),
+        ".ndjson": lambda: path.write_text("\n".join(map(json.dumps, table.to_dict("records")))),  # holds NaN
+    }[suffix]()
+    first, second = read_tickets(path, SHOP)
+    assert (first.id, first.customer.facts, first.rubric.checks[0].equals) == ("1", {"age": "40"}, {"total": 6})
+    assert second == Ticket(id="2", prompt="Hi", answer="x")
+
+
+def test_yaml_may_keep_its_anchors_beside_the_tickets_and_escape_an_emoji(tmp_path):
+    (tmp_path / "t.yaml").write_text(
+        'rubric: &shared {assertions: [polite]}\ntickets:\n- {id: a, prompt: "\\ud83d\\ude00", rubric: {<<: *shared}}'
+    )
+    (ticket,) = read_tickets(tmp_path / "t.yaml", SHOP)
+    assert (ticket.prompt, ticket.rubric.assertions) == ("\N{GRINNING FACE}", ["polite"])
 
 
 def test_one_file_is_split_by_id_and_a_ticket_keeps_its_side(tmp_path):

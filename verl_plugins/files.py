@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ MAX_NESTING, MAX_VALUES = 64, 5_000_000
 TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
 
 
-def read_jsonl(path: Path, problems: list[str] | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_jsonl(
+    path: Path, problems: list[str] | None = None, unique_keys: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object with its place, "file:line". A bad line raises BadInput, or is added to `problems` if given."""
     for number, line in enumerate(text_lines(path), start=1):
         if not line.strip():
             continue
         place = f"{path}:{number}"
         try:
-            row = _parse(line)
+            row = _parse(line, unique_keys)
         except ValueError as error:
             if problems is None:
                 raise BadInput(f"{place}: {error}") from None
@@ -44,6 +47,13 @@ def write_whole(path: Path, chunks: Iterable[str | bytes]) -> None:
             partial.unlink()
 
 
+def refuse_overwrite(out: Path, inputs: Iterable[str | Path]) -> None:
+    """Raises BadInput if `out` is one of the inputs, under any name or link."""
+    for each in map(os.path.expanduser, inputs if out.exists() else ()):
+        if os.path.isfile(each) and out.samefile(each):
+            raise BadInput(f"--out {out} would overwrite the input {each}: choose another name")
+
+
 def text_lines(path: Path) -> Iterator[str]:
     try:
         with path.open("rb") as file:
@@ -59,10 +69,11 @@ def text_lines(path: Path) -> Iterator[str]:
         raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str, unique_keys: bool = False) -> Any:
     """Raises ValueError with a cause that a person can act on."""
     try:
-        value = json.loads(text.lstrip("\ufeff"))  # files that were joined keep each one's mark
+        unmarked = text.lstrip("\ufeff")  # files that were joined keep each one's mark
+        value = json.loads(unmarked, object_pairs_hook=_without_repeats if unique_keys else None)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text.strip() else ""
         raise ValueError(f"not valid JSON: {error.msg} at {line}column {error.colno}") from None
@@ -86,7 +97,13 @@ def check_size(value: Any) -> None:
     raise ValueError(TOO_DEEP)
 
 
-def _parse(line: str) -> dict[str, Any]:
-    if not isinstance(row := parse_json(line), dict):
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} is repeated")
+    return mapping
+
+
+def _parse(line: str, unique_keys: bool) -> dict[str, Any]:
+    if not isinstance(row := parse_json(line, unique_keys), dict):
         raise ValueError(f"expected a JSON object on each line, found {type(row).__name__}")
     return row

@@ -4,14 +4,26 @@ import json
 from argparse import Namespace
 from collections import Counter
 
+from ..notices import unscored_assertions
+from ..run.notices import warn
 from ..tickets import read_tickets
+from ..tickets.review import Reviewer
 from .output import print_table, printable
 from .recipe import load_recipe
 
+MAX_DOUBTS_SHOWN = 20
+
 
 def run(args: Namespace) -> None:
-    domain = load_recipe(args.recipe, args.overrides).domain
+    recipe = load_recipe(args.recipe, args.overrides)
+    domain = recipe.domain
     tickets = read_tickets(args.file, domain)
+    reviewer = Reviewer(domain)
+    doubts = [f"id {ticket.id!r}: {doubt}" for ticket in tickets for doubt in reviewer.doubts(ticket)]
+    if len(doubts) > MAX_DOUBTS_SHOWN:
+        doubts[MAX_DOUBTS_SHOWN:] = [f"and {len(doubts) - MAX_DOUBTS_SHOWN:,} more doubts"]
+    for notice in filter(None, [*doubts, unscored_assertions(tickets, recipe.config.get("verifier"))]):
+        warn(printable(notice))
     kinds = Counter(ticket.kind for ticket in tickets)
     if args.json:
         print(json.dumps({"tickets": len(tickets), "kinds": kinds}))

@@ -11,11 +11,13 @@ from ..config import plain
 from ..episodes.replay import replay
 from ..errors import BadInput, Outage
 from ..files import read_jsonl
+from ..notices import unscored_assertions
+from ..run.notices import warn
 from ..sandbox import Ticket
 from ..tickets import SPLIT, find_generated, fixed_tickets, load_tickets
 from ..verifiers import Verdict
 from ..verifiers.attempt import Tables
-from .output import print_table
+from .output import print_table, printable
 from .recipe import Recipe, load_recipe
 
 Calls = list[tuple[str, Any]]
@@ -27,6 +29,9 @@ def run(args: Namespace) -> None:
     episodes = [_episode(place, row, find) for place, row in read_jsonl(args.episodes)]
     if not episodes:
         raise BadInput(f"{args.episodes}: holds no episodes")
+    tickets = {ticket.id: ticket for ticket, _ in episodes}
+    if notice := unscored_assertions(tickets.values(), recipe.config.get("verifier")):
+        warn(printable(notice))
     lines = asyncio.run(_score(recipe, episodes))
     if args.json:
         print("\n".join(map(json.dumps, lines)))

@@ -10,18 +10,17 @@ import yaml
 
 from ..errors import BadInput
 from ..files import TOO_DEEP, check_size, parse_json, read_jsonl, text_lines
+from .columns import column_name
 
 Rows = Iterator[tuple[str, Any]]
 MAX_DOCUMENT_BYTES = 64_000_000  # JSON, YAML and CSV are read whole
 MAX_TITLE_ROWS = 20
 TABULAR = (".csv", ".tsv", ".parquet")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".yaml", ".yml", *TABULAR)
-
-
-def column_name(text: str) -> str:
-    """ "Required tools" is `required_tools`. What follows a dot is the user's own name, and is kept."""
-    name, dot, rest = str(text).strip().partition(".")
-    return re.sub(r"[\s-]+", "_", name.strip().lower()) + dot + rest.strip()
+FORMULA = re.compile(r"'*[=+@-]")
+"""A spreadsheet would run such a cell, so it is written behind one more apostrophe, and read with one fewer."""
+YAML_FLOAT = r"-?(0|[1-9][0-9]*)\.[0-9]+([eE][-+]?[0-9]+)?"
+_OF_ONE_TICKET = ("rubric", "checks", "guardrails", "stages", "assertions", "expect", "records", "customer", "solution")
 
 
 def suffix_of(path: Path) -> str:
@@ -33,7 +32,7 @@ def suffix_of(path: Path) -> str:
 def read_rows(path: Path, problems: list[str]) -> Rows:
     suffix = suffix_of(path)
     if suffix in (".jsonl", ".ndjson"):
-        return read_jsonl(path, problems)
+        return read_jsonl(path, problems, unique_keys=True)
     if suffix == ".parquet":
         return _parquet_rows(path)
     if path.is_file() and path.stat().st_size > MAX_DOCUMENT_BYTES:
@@ -46,18 +45,29 @@ def read_rows(path: Path, problems: list[str]) -> Rows:
 
 def _listed(document: Any, path: Path) -> list[Any]:
     if isinstance(document, dict):
-        document = {column_name(key): value for key, value in document.items()}.get("tickets", [document])
+        named = {column_name(key): value for key, value in document.items()}
+        document = named.get("tickets", [document])
+        for name in filter(named.get, _OF_ONE_TICKET if "tickets" in named else ()):
+            if (own := _containers(named[name])) and own.isdisjoint(_containers(document)):
+                raise BadInput(f"{path}: `{name}` stands beside `tickets`, where no ticket uses it; indent it")
     if not isinstance(document, list | None):
         raise BadInput(f"{path}: expected a list of tickets, or a mapping with one under `tickets`")
     return document or []
 
 
+def _containers(value: Any) -> set[int]:
+    """The identities of its lists and mappings, which a YAML alias shares with its anchor."""
+    if not isinstance(value, dict | list):
+        return set()
+    return {id(value)}.union(*map(_containers, value.values() if isinstance(value, dict) else value))
+
+
 def _json_rows(path: Path, text: str, problems: list[str]) -> Rows:
     try:
-        document = parse_json(text)
+        document = parse_json(text, unique_keys=True)
     except ValueError as error:
         if "Extra data" in str(error):
-            return read_jsonl(path, problems)
+            return read_jsonl(path, problems, unique_keys=True)
         raise BadInput(f"{path}: {error}") from None
     return ((f"{path}: ticket {number}", row) for number, row in enumerate(_listed(document, path), start=1))
 
@@ -66,6 +76,10 @@ class _PlainLoader(yaml.SafeLoader):
     """Reads scalars as JSON does. YAML 1.1 would make `no` false, 01234 a number in octal, and 2024-01-02 a date."""
 
     yaml_implicit_resolvers: Any = {}  # noqa: RUF012  PyYAML's own attribute
+
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart."""
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         own = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
@@ -77,8 +91,8 @@ class _PlainLoader(yaml.SafeLoader):
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"-?(0|[1-9]\d*)",
-    "float": r"-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?",
+    "int": r"-?(0|[1-9][0-9]*)",
+    "float": YAML_FLOAT,
     "merge": r"<<",
 }.items():
     _PlainLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
@@ -115,13 +129,20 @@ def _csv_rows(path: Path, lines: list[str], problems: list[str]) -> Rows:
     try:
         for cells in reader:
             place, read = f"{path}:{start + read + 2}", reader.line_num
-            filled = {index: cell.strip().replace("\r\n", "\n") for index, cell in enumerate(cells) if cell.strip()}
+            filled = {index: cell_text(cell) for index, cell in enumerate(cells) if cell.strip()}
+            if not header[0] and filled.get(0, "").isdigit():  # the index, as pandas writes it
+                del filled[0]
             if any(index >= len(header) or not header[index] for index in filled):
                 problems.append(f"{place}: a cell has no column; put quotes around text that holds {delimiter!r}")
             elif filled and [column_name(cell) for cell in cells] != header:
                 yield place, {header[index]: cell for index, cell in filled.items()}
     except csv.Error as error:
         problems.append(f"{path}:{start + read + 2}: {error}; a quote is probably not closed")
+
+
+def cell_text(cell: str) -> str:
+    text = cell.strip().replace("\r\n", "\n")
+    return text.removeprefix("'") if FORMULA.match(text) else text
 
 
 def _parquet_rows(path: Path) -> Rows:

@@ -1,0 +1,58 @@
+"""Finds what a well-formed ticket says and its author cannot have meant."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..sandbox import Domain, Ticket
+from ..verifiers.guardrails import UnlistedWrite
+from .references import Doubt, References
+from .signatures import Signatures
+
+
+class Reviewer:
+    """Holds tickets against one domain's tools and database."""
+
+    def __init__(self, domain: Domain) -> None:
+        self._signatures, self._references = Signatures(domain), References(domain)
+
+    def faults(self, ticket: Ticket) -> list[str]:
+        rubric = ticket.rubric
+        found = self._findings(ticket, doubts=False)
+        if not (rubric.checks or rubric.assertions or ticket.answer is not None):
+            found.append("there is nothing to check: give it expect, rubric.checks, rubric.assertions or an answer")
+        return found
+
+    def doubts(self, ticket: Ticket) -> list[str]:
+        return self._findings(ticket, doubts=True)
+
+    def _findings(self, ticket: Ticket, doubts: bool) -> list[str]:
+        """Each cause once, with the first part that has it."""
+        parts: dict[str, str] = {}
+        for part, causes in self._parts(ticket):
+            for cause in causes:
+                if isinstance(cause, Doubt) == doubts:
+                    parts.setdefault(cause, part)
+        return [f"{part} {cause}" for cause, part in parts.items()]
+
+    def _parts(self, ticket: Ticket) -> Iterator[tuple[str, Iterator[str]]]:
+        rubric, signatures = ticket.rubric, self._signatures
+        rules: list[Any] = [*rubric.checks, *rubric.guardrails]
+        for rule in rules:
+            part, fields = repr(rule.name), vars(rule)
+            for call in rule.allowed if isinstance(rule, UnlistedWrite) else filter(None, [fields.get("call")]):
+                yield part, signatures.of_pattern(call, ticket)
+            if fields.get("event") is not None:
+                yield part, signatures.of_event(rule.event, ticket)
+            yield part, self._references.findings(rule, ticket)
+        for name, metric in rubric.metrics.items():
+            yield f"metric {name!r}", signatures.of_metric(metric, ticket)
+        for name in (
+            *rubric.actions,
+            *rubric.consent_covers,
+            *(t for ts in rubric.consent_covers.values() for t in ts),
+        ):
+            yield "the rubric", signatures.of_tool(name, ticket)
+        for call in rubric.steps:
+            yield "rubric.steps", signatures.of_pattern(call, ticket)
+        for number, call in enumerate(ticket.solution, start=1):
+            yield f"step {number} of the solution", signatures.of_step(call, ticket)
