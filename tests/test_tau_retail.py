@@ -9,7 +9,10 @@ from support import TAU_DATA, play, solution
 from verl_plugins.cli.main import main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.recipes.tau_retail.arithmetic import evaluate
+from verl_plugins.recipes.tau_retail.tickets import TaskReader
 from verl_plugins.sandbox import ToolError
+from verl_plugins.tickets import read_tickets, write_tickets
+from verl_plugins.tickets.review import Reviewer
 from verl_plugins.verifiers import StateVerifier
 
 RECIPE = ("--recipe", "tau_retail", f"ballast.tau.data_dir={TAU_DATA}")
@@ -43,10 +46,25 @@ def test_exact_mode_agrees_with_every_recorded_episode(capsys):
 def test_the_splits_tools_and_tasks_left_out(domain):
     tickets = domain.tickets()
     assert len(domain.tools) == 16
-    assert {str(n) for n in range(114)} - {ticket.id for ticket in tickets} == {"25", "57", "65"}
+    assert {str(n) for n in range(114)} - {ticket.id for ticket in tickets} == {"25", "57", "65", "105"}
     theirs = json.loads((TAU_DATA / "split_tasks.json").read_text())
     assert all(ticket.id in theirs["test" if ticket.split == "shadow" else "train"] for ticket in tickets)
     assert all(ticket.rubric.checks[0].name == "identified" for ticket in tickets)
+
+
+@needs_data
+def test_a_task_whose_gold_write_is_refused_is_named_and_left_out(domain, capsys):
+    tasks = [task for task in json.loads((TAU_DATA / "tasks.json").read_text()) if task["id"] in ("64", "105")]
+    kept = TaskReader(domain, exact=False).tickets(tasks, {"train": ["64", "105"], "test": []})
+    assert [ticket.id for ticket in kept] == ["64"]  # another gold call makes its change
+    assert "is refused (the gift card's balance is too low): 105\n" in capsys.readouterr().err
+
+
+@needs_data
+def test_the_tickets_pass_the_checks_on_a_users_file(domain, tmp_path):
+    write_tickets(tmp_path / "t.csv", domain.tickets())
+    assert read_tickets(tmp_path / "t.csv", domain) == domain.tickets()
+    assert not [doubt for ticket in domain.tickets() for doubt in Reviewer(domain).doubts(ticket)]
 
 
 @needs_data

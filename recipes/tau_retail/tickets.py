@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,14 @@ KINDS = {
     "modify_pending_order_address": "change_address",
     "modify_user_address": "change_address",
 }
+REQUESTS = {
+    "cancel": "Shall I cancel the order?",
+    "return": "Shall I return these items?",
+    "exchange": "Shall I exchange these items?",
+    "change_items": "Shall I modify these items?",
+    "change_payment": "Shall I change the payment?",
+    "change_address": "Shall I change the address?",
+}
 TURNS_TO_IDENTIFY, TURNS_PER_RECORD = 8, 16
 
 
@@ -44,6 +53,12 @@ class Gold:
     def calls(self, name: str | None = None) -> list[LoggedCall]:
         return [logged for logged in self.attempt.log if logged.ok and name in (None, logged.name)]
 
+    def refused_write(self) -> LoggedCall | None:
+        """A change that the task asks for and never gets: no other gold call changes that order or user."""
+        written = {key for _, key in self.attempt.changed_fields()}
+        refused = (logged for logged in self.attempt.log if not logged.ok and logged.name in KINDS)
+        return next((each for each in refused if _subject(each) not in written), None)
+
 
 class TaskReader:
     def __init__(self, domain: Domain, exact: bool) -> None:
@@ -54,13 +69,23 @@ class TaskReader:
         tasks = [task for task in tasks if str(task["id"]) in split_of]
         with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
             golds = thread.submit(asyncio.run, self._play_all(tasks)).result()
-        made = {
-            str(task["id"]): self._ticket(task, gold, split_of[str(task["id"])])
-            for task, gold in zip(tasks, golds, strict=True)
-        }
-        if left_out := [task_id for task_id, ticket in made.items() if ticket is None]:
-            print(f"ballast: tau_retail leaves out tasks with nothing to check: {', '.join(left_out)}", file=sys.stderr)
-        return [ticket for ticket in made.values() if ticket]
+        tickets, left_out = [], defaultdict[str, list[str]](list)
+        for task, gold in zip(tasks, golds, strict=True):
+            if flaw := self._flaw(task, gold):
+                left_out[flaw].append(str(task["id"]))
+            else:
+                tickets.append(self._ticket(task, gold, split_of[str(task["id"])]))
+        for flaw, ids in left_out.items():
+            print(f"ballast: tau_retail leaves out tasks {flaw}: {', '.join(ids)}", file=sys.stderr)
+        return tickets
+
+    def _flaw(self, task: Data, gold: Gold) -> str | None:
+        if self._exact:
+            return None
+        if refused := gold.refused_write():
+            return f"whose gold {refused.name} is refused ({refused.result['error']})"
+        in_words = any(task["evaluation_criteria"].get(name) for name in ("communicate_info", "nl_assertions"))
+        return None if gold.records() or gold.calls(TRANSFER) or in_words else "with nothing to check"
 
     async def _play_all(self, tasks: list[Data]) -> list[Gold]:
         golds = []
@@ -74,11 +99,9 @@ class TaskReader:
             golds.append(Gold(sandbox.attempt(), values))
         return golds
 
-    def _ticket(self, task: Data, gold: Gold, split: str) -> Ticket | None:
+    def _ticket(self, task: Data, gold: Gold, split: str) -> Ticket:
         criteria, instructions = task["evaluation_criteria"], task["user_scenario"]["instructions"]
         facts, assertions = criteria.get("communicate_info") or [], criteria.get("nl_assertions") or []
-        if not (self._exact or gold.records() or gold.calls(TRANSFER) or facts or assertions):
-            return None
         scenario = "\n".join(f"{name}: {text}" for name, text in instructions.items() if text and name != "domain")
         user_id = self._user(gold, scenario)
         exact = {"checks": [{"name": "db_match", "type": "changes", "records": gold.records()}]}
@@ -128,10 +151,14 @@ class TaskReader:
         )
         for logged in (logged for logged in gold.calls() if not logged.event and logged.name != TRANSFER):
             if logged.wrote:
-                calls.append(say("I am about to make the change that you asked for. Do you confirm?"))
+                calls.append(say(REQUESTS[KINDS[logged.name]]))
             calls.append({"name": logged.name, "arguments": logged.arguments})
         calls += [say(f"For your information: {'; '.join(facts)}.")] if facts else []
         return calls + [{"name": TRANSFER, "arguments": logged.arguments} for logged in gold.calls(TRANSFER)[:1]]
+
+
+def _subject(write: LoggedCall) -> Any:
+    return write.arguments.get("order_id") or write.arguments.get("user_id")
 
 
 def _mended_rubric(gold: Gold, user_id: str | None, facts: list[str]) -> Data:

@@ -144,7 +144,7 @@ class RetailTools:
     def exchange_delivered_order_items(
         self, db: State, order_id: str, item_ids: list[str], new_item_ids: list[str], payment_method_id: str
     ) -> Record:
-        """Ask to exchange delivered items for variants, pair by pair. An order gets one exchange or return."""
+        """Exchange delivered items for variants, pair by pair. An order gets one exchange or return."""
         order = order_in(db, order_id, "delivered")
         difference = round(replacements(db, order, item_ids, new_item_ids)[1], 2)
         require_funds(payment_method(db, order, payment_method_id), difference)
@@ -160,7 +160,7 @@ class RetailTools:
     def return_delivered_order_items(
         self, db: State, order_id: str, item_ids: list[str], payment_method_id: str
     ) -> Record:
-        """Ask to return delivered items, for a refund to the original payment method or a gift card."""
+        """Return delivered items, for a refund to the original payment method or a gift card."""
         order = order_in(db, order_id, "delivered")
         is_gift_card = payment_method(db, order, payment_method_id)["source"] == "gift_card"
         if not is_gift_card and payment_method_id != order["payment_history"][0]["payment_method_id"]:
