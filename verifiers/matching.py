@@ -1,6 +1,5 @@
 """When a value, a call or a sentence counts as the expected one."""
 
-import math
 import re
 from decimal import Decimal
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from .attempt import Call, LoggedCall
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?(?!\w|\.\d)")
+_TOLERANCE = 1e-6
 
 
 def contains(actual: Any, expected: Any) -> bool:
@@ -21,7 +21,11 @@ def contains(actual: Any, expected: Any) -> bool:
     if isinstance(expected, bool) or isinstance(actual, bool):
         return actual is expected
     if isinstance(expected, int | float) and isinstance(actual, int | float):
-        return math.isclose(actual, expected, rel_tol=0, abs_tol=1e-6)
+        if isinstance(expected, int) and isinstance(actual, int):
+            return actual == expected
+        return expected - _TOLERANCE <= actual <= expected + _TOLERANCE  # no subtraction: an int may overflow a float
+    if isinstance(expected, str) and isinstance(actual, float) and _NUMBER.fullmatch(expected):  # a quoted amount
+        return contains(actual, float(expected.replace(",", "")))
     return bool(actual == expected)
 
 

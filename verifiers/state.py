@@ -8,6 +8,8 @@ from .guardrails import FalseClaim
 from .rubric import Metric, Rubric
 from .verdict import Verdict
 
+MAX_METRIC = 1e15  # the policy chooses the amounts, and averages of their squares must stay finite
+
 
 class StateVerifier:
     """Scores 1 when every check passes and 0 when none does; anything between lands in the partial band.
@@ -69,4 +71,10 @@ def _earned(checks: Sequence[Check], passed: dict[str, bool], attempt: Attempt) 
 
 def _measure(metric: Metric, attempt: Attempt) -> float:
     calls = [logged for logged in attempt.log if logged.ok and logged.name == metric.tool]
-    return float(sum(call.arguments.get(metric.sum_of, 0) for call in calls) if metric.sum_of else len(calls))
+    if not metric.sum_of:
+        return float(len(calls))
+    return _bounded(sum(_bounded(call.arguments.get(metric.sum_of) or 0) for call in calls))
+
+
+def _bounded(amount: float) -> float:
+    return float(max(-MAX_METRIC, min(MAX_METRIC, amount)))

@@ -2,8 +2,8 @@
 
 import asyncio
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,8 +11,9 @@ from ..errors import Outage, ToolError
 from ..verifiers import MESSAGE_CALL, Attempt, LoggedCall
 from ..verifiers.attempt import Record, Tables
 from ..verifiers.conversation import BESIDE_CALL, CONFIRMED
+from ..verifiers.data import as_data
 from ..verifiers.english.consent import requested
-from .deadline import call_with_deadline
+from .deadline import Overdue, call_with_deadline
 from .domain import Domain
 from .state import Key, State, private_copy
 from .ticket import Ticket
@@ -53,7 +54,10 @@ class Sandbox:
         if self._domain.backend:  # also after a refusal, because a real system is not rolled back
             self.state.mirror(await self._snapshot())
         changed = self.state.edited_fields()
-        wrote = self.state.commit()
+        try:
+            wrote = self.state.commit()
+        except TypeError as error:
+            raise Outage(f"tool {name}: {error}") from None
         self.log.append(dataclasses.replace(logged, wrote=wrote, changed=changed) if wrote else logged)
         return self.log[-1]
 
@@ -106,11 +110,12 @@ class Sandbox:
             raise ToolError(f"unknown tool {name[:80]}")
         tool = self._domain.tools[name]
         parsed, plain = tool.validate(arguments)
-        inline = not tool.may_block and not inspect.iscoroutinefunction(tool.function)
-        result = await self._guarded(f"tool {name}", partial(tool.function, self.state, **parsed), inline)
+        result = await self._guarded(f"tool {name}", partial(tool.function, self.state, **parsed), not tool.may_block)
         self.ended = tool.ends_episode
         event = tool.event and tool.event.replace("{result}", str(result))
-        return LoggedCall(name, plain, ok=True, result=private_copy(result), event=event)
+        with suppress(TypeError):  # a result is only shown, so it may be of any type
+            result = private_copy(result)
+        return LoggedCall(name, plain, ok=True, result=result, event=event)
 
     async def _snapshot(self) -> Tables:
         assert self._domain.backend
@@ -121,25 +126,30 @@ class Sandbox:
             }
         except AttributeError:
             raise Outage("snapshot must return {table: {id: record}}") from None
+        except TypeError as error:
+            raise Outage(f"snapshot: {error}") from None
 
     async def _guarded(
         self, who: str, function: Callable[[], Any], inline: bool = False, timeout_s: float | None = None
     ) -> Any:
         timeout_s = timeout_s or self._timeout_s
         try:
-            return function() if inline else await call_with_deadline(function, timeout_s)
+            return await call_with_deadline(function, timeout_s, inline)
         except Outage:
             raise
-        except TimeoutError:
+        except Overdue:
             raise Outage(f"{who} gave no answer in {timeout_s:g} s") from None
         except Exception as error:
             if isinstance(error, ToolError) and who.startswith("tool "):
                 raise
+            if isinstance(error, OverflowError) and who.startswith("tool "):  # or a huge amount would escape its score
+                raise ToolError("a number is too large") from None
             raise Outage(f"{who} raised {type(error).__name__}: {error}") from error
 
     @cached_property
     def _rubric(self) -> dict[str, Any]:
-        return self._domain.rubric_of(self._ticket)
+        rubric: dict[str, Any] = as_data(self._domain.rubric_of(self._ticket))
+        return rubric
 
     @cached_property
     def _named_records(self) -> list[Key]:
@@ -152,5 +162,5 @@ def _records(keys: Iterable[Key], read: Callable[[Key], Record | None]) -> Table
     tables: Tables = {}
     for key in dict.fromkeys(keys):
         if (record := read(key)) is not None:
-            tables.setdefault(key[0], {})[key[1]] = private_copy(record)
+            tables.setdefault(key[0], {})[key[1]] = as_data(record)
     return tables

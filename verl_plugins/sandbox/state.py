@@ -1,20 +1,33 @@
 """An episode's private view of a shared database."""
 
+import copy
 from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 from ..verifiers.attempt import Record, Tables
+from ..verifiers.data import as_data
 
 Key = tuple[str, str]
 
 
 def private_copy(value: Any) -> Any:
-    """A deep copy of JSON-like data, several times faster than `copy.deepcopy`."""
+    """A deep copy, fast on JSON-like data. Raises TypeError for a value in which a write could not be seen."""
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, dict):
         return {key: private_copy(item) for key, item in value.items()}
     if isinstance(value, list):
         return [private_copy(item) for item in value]
-    return value
+    as_data(value, strict=True)
+    return copy.deepcopy(value)
+
+
+def _same(one: Record | None, other: Record | None) -> bool:
+    with suppress(ValueError):  # arrays have no single truth
+        if one == other:
+            return True
+    return bool(as_data(one) == as_data(other))  # NaN differs from itself, as does a copy without __eq__
 
 
 class State:
@@ -41,21 +54,15 @@ class State:
 
     def commit(self) -> tuple[Key, ...]:
         """Keep the running call's edits, and say which records they changed."""
-        changed = {key: private_copy(record) for key, record in self._open.items() if record != self.current(key)}
+        changed = {key: private_copy(record) for key, record in self._edits().items()}
         self._committed.update(changed)
         self._open = {}
         return tuple(changed)
 
     def edited_fields(self) -> tuple[tuple[str, str, str], ...]:
         """(table, record id, field) for each top-level field that the running call has changed."""
-        pairs = ((key, self.current(key) or {}, record or {}) for key, record in self._open.items())
-        return tuple(
-            (*key, name)
-            for key, old, new in pairs
-            if old != new
-            for name in old | new
-            if old.get(name) != new.get(name)
-        )
+        edits = ((key, as_data(self.current(key)) or {}, as_data(new) or {}) for key, new in self._edits().items())
+        return tuple((*key, name) for key, old, new in edits for name in old | new if old.get(name) != new.get(name))
 
     def start_from(self, tables: Tables) -> None:
         self._layers = (tables, *self._layers)
@@ -68,6 +75,9 @@ class State:
 
     def roll_back(self) -> None:
         self._open = {}
+
+    def _edits(self) -> dict[Key, Record | None]:
+        return {key: record for key, record in self._open.items() if not _same(record, self.current(key))}
 
     def _peek(self, key: Key) -> Record | None:
         return self._open[key] if key in self._open else self.current(key)

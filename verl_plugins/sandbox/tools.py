@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..errors import ToolError, describe
+from ..verifiers.data import as_data
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -51,7 +52,7 @@ class Tool:
             parsed = self._arguments.model_validate(arguments)
         except ValidationError as error:
             raise ToolError(f"bad arguments: {describe(error)}") from None
-        return dict(parsed), parsed.model_dump(mode="json")
+        return dict(parsed), as_data(parsed.model_dump())
 
     @cached_property
     def _arguments(self) -> type[BaseModel]:
