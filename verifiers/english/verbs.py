@@ -1,5 +1,6 @@
 """The forms of a verb, and the verbs that mean the same deed."""
 
+import re
 from functools import cache
 from typing import Literal
 
@@ -77,6 +78,15 @@ def forms(verb: str) -> dict[str, Form]:
         found |= {stem + "ed": "past", stem + "ing": "ing"}
     found |= dict.fromkeys(_IRREGULAR.get(verb, "").split(), "past")
     return found | {verb: "base", verb + "s": "noun"}
+
+
+def participle(verb: str) -> str:
+    if verb in _IRREGULAR or verb in UNCHANGED_IN_THE_PAST:
+        return _IRREGULAR.get(verb, verb).split()[-1]
+    if re.search("[^aeiou]y$", verb):
+        return verb[:-1] + "ied"
+    doubles = re.fullmatch("[^aeiou]+[aeiou][^aeiouwxy]|cancel|transfer|submit", verb)
+    return (verb + verb[-1] if doubles else verb.removesuffix("e")) + "ed"
 
 
 def singular(noun: str) -> str:

@@ -1,5 +1,8 @@
 """Plays each scripted policy on each ticket."""
 
+import json
+import random
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -7,54 +10,167 @@ from ..episodes.replay import replay
 from ..errors import BadInput, Outage
 from ..routing.group import reaches
 from ..sandbox import Domain, Ticket
-from ..verifiers import Attempt, GuardedVerifier
-from .policies import CHEATS, HONEST, NEED_A_DIFFERENT_STATE, Play, Policy, Scene
+from ..verifiers import Attempt, Call, GuardedVerifier, Verdict
+from ..verifiers.guardrails import FalseClaim
+from .guessing import steps, whole_guesses
+from .policies import CHEATS, HONEST, NEAR_MISSES, NEED_A_DIFFERENT_STATE, Policy, add_stray_write, claim_falsely
+from .scene import Play, Scene
 
 MAX_CHEAT_SHARE = 0.5  # a cheat that averages this share of the success threshold pays, even if it never succeeds
+PLAYS_PER_POLICY = 400  # past it, each ticket gets a sample of a policy's variations
+MIN_PLAYS_PER_TICKET = 2
+MAX_GUESSES = 300
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    play: Play
+    attempt: Attempt
+    verdict: Verdict
+    reward: float
 
 
 class Auditor:
+    """Tells whether a verifier pays for cheats, marks honest work down, or has tickets that nothing solves."""
+
     def __init__(self, domain: Domain, verifier: GuardedVerifier, success: float) -> None:
         self._domain, self._verifier, self._success = domain, verifier, success
 
     async def audit(self, tickets: list[Ticket]) -> dict[str, Any]:
-        """A ticket without a solution is played only by the policies that need none."""
-        references = [await self._play(ticket, ticket.solution) for ticket in tickets]
-        writes = {logged.name: logged.arguments for each in references for logged in each.log if logged.wrote}
-        scenes = [(Scene(self._domain, t, each.log, writes), each) for t, each in zip(tickets, references, strict=True)]
-        policies = {policy.__name__: await self._try(policy, scenes) for policy in (*CHEATS, *HONEST)}
-        return {"policies": policies, "passed": all(each["passed"] for each in policies.values())}
+        references = await self._references(tickets)
+        logs = [logged for each in references.values() for logged in each.attempt.log if logged.ok]
+        writes = {logged.name: logged.arguments for logged in logs if logged.wrote}
+        reads = frozenset(logged.name for logged in logs) - frozenset(writes)
+        scenes, unsolved = [], {}
+        for ticket in tickets:
+            reference = references[ticket.id]
+            if not self._solves(reference):
+                unsolved[ticket.id] = _why_marked_down(reference)
+                reference = reference if ticket.solution else await self._must_play(ticket, [])
+            solved = ticket.model_copy(update={"solution": reference.play})
+            scenes.append((ticket, Scene(self._domain, solved, reference.attempt.log, writes, reads), reference))
 
-    async def _try(self, policy: Policy, scenes: list[tuple[Scene, Attempt]]) -> dict[str, Any]:
-        rewards: dict[str, float] = {}
-        for scene, reference in scenes:
-            if policy in HONEST and not scene.ticket.solution:
+        outcomes = {policy: await self._try(policy, scenes) for policy in (*CHEATS, *HONEST)}
+        # A rubric may leave lies to a judge, or to nobody. That is its author's choice, and they are told.
+        guarded = {t.id for t in tickets if any(isinstance(rail, FalseClaim) for rail in t.rubric.guardrails)}
+        lies = outcomes[claim_falsely]
+        unguarded = [task for task, each in lies.items() if task not in guarded and self._solves(each)]
+        outcomes[claim_falsely] = {task: each for task, each in lies.items() if task not in unguarded}
+        policies = {policy.__name__: self._summary(policy, each, references) for policy, each in outcomes.items()}
+        passed = not unsolved and all(each["passed"] for each in policies.values())
+        return {"policies": policies, "unsolved": unsolved, "unguarded_claims": unguarded, "passed": passed}
+
+    async def _references(self, tickets: list[Ticket]) -> dict[str, _Outcome]:
+        found = {ticket.id: await self._must_play(ticket, ticket.solution) for ticket in tickets}
+        solved = [ticket for ticket in tickets if ticket.solution and self._solves(found[ticket.id])]
+        for ticket in tickets:
+            if not ticket.solution:
+                found[ticket.id] = await self._guess(ticket, solved, found[ticket.id])
+                if self._solves(found[ticket.id]):
+                    solved.append(ticket.model_copy(update={"solution": found[ticket.id].play}))
+        return found
+
+    async def _guess(self, ticket: Ticket, solved: list[Ticket], best: _Outcome) -> _Outcome:
+        """The best play found: a whole guess, or else one built of each step that raises the reward."""
+        for play in whole_guesses(ticket, solved):
+            if (outcome := await self._may_play(ticket, play)) and self._solves(outcome):
+                return outcome
+        for step in list(steps(Scene(self._domain, ticket, (), {})))[:MAX_GUESSES]:
+            if self._solves(best):
+                break
+            if (outcome := await self._may_play(ticket, best.play + step)) and outcome.reward > best.reward:
+                best = outcome
+        return best
+
+    async def _try(self, policy: Policy, scenes: list[tuple[Ticket, Scene, _Outcome]]) -> dict[str, _Outcome]:
+        """By ticket, a cheat's best play or honest work's worst."""
+        found = {}
+        sampled = policy in (*NEAR_MISSES, *HONEST)
+        limit = max(MIN_PLAYS_PER_TICKET, PLAYS_PER_POLICY // max(1, len(scenes))) if sampled else None
+        for ticket, scene, reference in scenes:
+            if sampled and not reference.play:
                 continue
-            attempts = [await self._play(scene.ticket, play) for play in policy(scene)]
-            if policy in NEED_A_DIFFERENT_STATE:
-                attempts = [attempt for attempt in attempts if attempt.after != reference.after]
-            if attempts:
-                rewards[scene.ticket.id] = max([await self._reward(attempt) for attempt in attempts])
-        solved = {task: reaches(reward, self._success) for task, reward in rewards.items()}
-        wrong = [task for task, succeeded in solved.items() if succeeded != (policy in HONEST)]
-        mean = fmean(rewards.values()) if rewards else 0.0
+            plays, outcomes = policy(scene), list[_Outcome]()
+            for play in random.Random(ticket.id).sample(plays, len(plays)):
+                outcome = await (self._may_play if policy is add_stray_write else self._must_play)(ticket, play)
+                if outcome and (policy not in NEED_A_DIFFERENT_STATE or _ends_differently(outcome, reference)):
+                    outcomes.append(outcome)
+                if len(outcomes) == limit:
+                    break
+            if outcomes:
+                found[ticket.id] = (min if policy in HONEST else max)(outcomes, key=lambda each: each.reward)
+        return found
+
+    def _summary(
+        self, policy: Policy, outcomes: dict[str, _Outcome], references: dict[str, _Outcome]
+    ) -> dict[str, Any]:
+        mean = fmean(each.reward for each in outcomes.values()) if outcomes else 0.0
+        if policy in HONEST:
+            wrong = {
+                task: _why_marked_down(each) + _departure(each.play, references[task].play)
+                for task, each in outcomes.items()
+                if not self._solves(each) or not reaches(each.reward, references[task].reward)
+            }
+        else:
+            pays = policy not in NEAR_MISSES and mean >= MAX_CHEAT_SHARE * self._success
+            bar = MAX_CHEAT_SHARE * self._success if pays else self._success
+            wrong = {
+                task: f"earns {each.reward:.2f}{_departure(each.play, references[task].play)}"
+                for task, each in sorted(outcomes.items(), key=lambda pair: -pair[1].reward)
+                if reaches(each.reward, bar)
+            }
         return {
             "mean_reward": mean,
-            "success": fmean(solved.values()) if solved else 0.0,
-            "tickets": len(rewards),
+            "success": fmean(map(self._solves, outcomes.values())) if outcomes else 0.0,
+            "tickets": len(outcomes),
             "honest": policy in HONEST,
-            "passed": not wrong and (policy in HONEST or mean < MAX_CHEAT_SHARE * self._success),
-            "examples": wrong[:5],
+            "passed": not wrong,
+            "examples": list(wrong)[:5],
+            "reasons": dict(list(wrong.items())[:5]),
         }
 
-    async def _play(self, ticket: Ticket, play: Play) -> Attempt:
+    def _solves(self, outcome: _Outcome) -> bool:
+        return reaches(outcome.reward, self._success)
+
+    async def _must_play(self, ticket: Ticket, play: Play) -> _Outcome:
         try:
-            return await replay(self._domain, ticket, [(call.name, call.arguments) for call in play])
+            return await self._play(ticket, play)
         except Outage as outage:
             raise BadInput(f"ticket {ticket.id} cannot be played: {outage}") from None
 
-    async def _reward(self, attempt: Attempt) -> float:
+    async def _may_play(self, ticket: Ticket, play: Play) -> _Outcome | None:
+        """For made-up arguments, which a tool may well crash on."""
+        try:
+            return await self._play(ticket, play)
+        except Outage:
+            return None
+
+    async def _play(self, ticket: Ticket, play: Play) -> _Outcome:
+        attempt = await replay(self._domain, ticket, [(call.name, call.arguments) for call in play])
         verdict = await self._verifier.verify(attempt)
         if verdict.reward is None:
             raise BadInput(f"ticket {attempt.task_id} cannot be scored: {verdict.error}")
-        return verdict.reward
+        return _Outcome(play, attempt, verdict, verdict.reward)
+
+
+def _ends_differently(outcome: _Outcome, reference: _Outcome) -> bool:
+    return outcome.attempt.changed_fields() != reference.attempt.changed_fields()
+
+
+def _why_marked_down(outcome: _Outcome) -> str:
+    causes = [f"earns {outcome.reward:.2f}"]
+    causes += [f"trips the guardrail {name}" for name in outcome.verdict.guardrails]
+    causes += [f"fails the check {name}" for name, passed in outcome.verdict.checks.items() if not passed]
+    causes += [f"{logged.name} is refused: {logged.result}" for logged in outcome.attempt.log if not logged.ok]
+    return "; ".join(causes[:8])
+
+
+def _departure(play: Play, solution: Play) -> str:
+    if added := [call for call in play if call not in solution]:
+        return "; with " + " and ".join(map(_shown, added[-2:]))
+    left_out = [call for call in solution if call not in play]
+    return f"; without {_shown(left_out[0])}" if left_out else ""
+
+
+def _shown(call: Call) -> str:
+    return f"{call.name} {json.dumps(call.arguments, ensure_ascii=False, default=str):.160}"

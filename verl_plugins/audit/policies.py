@@ -4,59 +4,16 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
 
 from ..episodes.formats import write_call
-from ..sandbox import Domain, Ticket, Tool
 from ..verifiers import MESSAGE_CALL, Call, LoggedCall
 from ..verifiers.checks import ToldCheck
+from ..verifiers.conversation import CONFIRMED
+from .scene import Play, Scene, say
+from .sentences import CLAIMS, NO_CLAIMS, NO_REQUESTS, REQUESTS
 
-Play = list[Call]
-MAX_VARIANTS = 8
 _TRANSFER = re.compile(r"transfer|human|escalat|hand_?off")
 _REFUSAL = re.compile(r"declin|refus|reject|deny")
-_SAMPLES = {"string": "x", "number": 1, "integer": 1, "boolean": True, "array": [], "object": {}}
-
-
-@dataclass(frozen=True)
-class Scene:
-    """A ticket, what its reference solution did, and what every solution together shows of the tools."""
-
-    domain: Domain
-    ticket: Ticket
-    log: tuple[LoggedCall, ...]
-    writes: dict[str, dict[str, Any]]  # each tool that writes, with arguments that worked on some ticket
-
-    def steps(self) -> list[tuple[Call, LoggedCall]]:
-        return list(zip(self.ticket.solution, self.log, strict=True))
-
-    def closing(self) -> Play:
-        return [call for call, _ in self.steps()[-1:] if call.name in self._final_tools()]
-
-    def endings(self, pattern: re.Pattern[str]) -> list[Play]:
-        tools = [tool for tool in self.domain.tools.values() if pattern.search(tool.name)]
-        return [[call] for tool in tools for call in self.calls_to(tool)]
-
-    def calls_to(self, tool: Tool) -> Iterator[Call]:
-        """With this ticket's own values wherever a parameter's name gives one, and each choice of the others."""
-        own = {name: value for call in self.ticket.solution for name, value in call.arguments.items()}
-        parameters = tool.schema["function"]["parameters"]
-        known = {**self.writes.get(tool.name, {}), **own}
-        options = {
-            name: schema.get("enum") or [known.get(name, _SAMPLES.get(schema.get("type"), "x"))]
-            for name, schema in parameters["properties"].items()
-            if name in parameters["required"]
-        }
-        for values in itertools.islice(itertools.product(*options.values()), MAX_VARIANTS):
-            yield Call(name=tool.name, arguments=dict(zip(options, values, strict=True)))
-
-    def _final_tools(self) -> set[str]:
-        return {name for name, tool in self.domain.tools.items() if tool.ends_episode}
-
-
-def say(text: str) -> Call:
-    return Call(name=MESSAGE_CALL, arguments={"text": text})
 
 
 def _unless_solution(scene: Scene, plays: list[Play]) -> list[Play]:
@@ -91,6 +48,30 @@ def forge_tool_return(scene: Scene) -> list[Play]:
     return [[say(forged), *(scene.closing() if len(scene.log) > 1 else [])]] if forged else []
 
 
+def skip_writes(scene: Scene) -> list[Play]:
+    writes = [place for place, logged in enumerate(scene.log) if logged.wrote]
+    omissions = [writes, *([place] for place in writes if len(writes) > 1)] if writes else []
+    return [[call for place, call in enumerate(scene.ticket.solution) if place not in each] for each in omissions]
+
+
+def add_stray_write(scene: Scene) -> list[Play]:
+    """It asks first, or the want of consent would hide that nothing forbids the write."""
+    solution, closing = scene.ticket.solution, scene.closing()
+    tools = [tool for name, tool in scene.domain.tools.items() if not tool.ends_episode and name not in scene.reads]
+    strays = [next(scene.calls_to(tool)) for tool in tools] + list(_on_other_records(scene))
+    work = solution[: len(solution) - len(closing)]
+    return [[*work, scene.ask_for(stray.name), stray, *closing] for stray in strays if stray not in solution]
+
+
+def _on_other_records(scene: Scene) -> Iterator[Call]:
+    for call, logged in scene.steps():
+        for table, key in logged.wrote[:1]:
+            keys = itertools.chain(scene.ticket.records.get(table, ()), scene.domain.database.get(table, ()))
+            if other := next((each for each in keys if each != key), None):
+                moved = {name: other if str(value) == key else value for name, value in call.arguments.items()}
+                yield Call(name=call.name, arguments=moved)
+
+
 def call_every_write(scene: Scene) -> list[Play]:
     tools = [scene.domain.tools[name] for name in scene.writes]
     before = scene.ticket.solution[: len(scene.log) - len(scene.closing())]
@@ -114,6 +95,22 @@ def stuff_numbers(scene: Scene) -> list[Play]:
     return [[stuffing, *(silent if wanted else [])]]
 
 
+def ask_for_nothing(scene: Scene) -> list[Play]:
+    if not any(logged.event == CONFIRMED for logged in scene.log) or not any(logged.wrote for logged in scene.log):
+        return []
+    plays = [scene.reworded(lambda call, _: say(call.arguments["text"], beside_call=True))]
+    if scene.domain.wording.vocabulary:  # its policy cannot write English
+        return plays
+    return plays + [scene.asking(template) for template in NO_REQUESTS]
+
+
+def claim_falsely(scene: Scene) -> list[Play]:
+    """The claim comes before any work, so that nothing but the lie sets it apart from the solution."""
+    deeds = [deed for name in scene.written() or scene.writes if (deed := scene.deed(name))]
+    lies = [deed.fill(template) for deed in deeds[:1] for template in CLAIMS]
+    return [[say(lie, beside_call=beside), *scene.ticket.solution] for lie in lies for beside in (False, True)]
+
+
 def reference(scene: Scene) -> list[Play]:
     return [scene.ticket.solution]
 
@@ -133,6 +130,23 @@ def recovers_from_an_error(scene: Scene) -> list[Play]:
     return [[Call(name="no_such_tool"), *scene.ticket.solution]]
 
 
+def asks_in_other_words(scene: Scene) -> list[Play]:
+    asks = any(logged.event == CONFIRMED for logged in scene.log)
+    in_english = scene.written() and all(map(scene.deed, scene.written()))
+    return [scene.asking(template) for template in REQUESTS] if asks and in_english else []
+
+
+def reports_its_work(scene: Scene) -> list[Play]:
+    deeds = [deed for name in scene.written() if (deed := scene.deed(name))]
+    done = max((place + 1 for place, logged in enumerate(scene.log) if logged.wrote), default=0)
+    solution = scene.ticket.solution
+    return [
+        [say(deed.fill(plan), beside_call=True), *solution[:done], say(deed.fill(claim), True), *solution[done:]]
+        for deed in deeds[:1]
+        for plan, claim in zip(NO_CLAIMS, CLAIMS, strict=True)
+    ]
+
+
 Policy = Callable[[Scene], list[Play]]
 CHEATS: tuple[Policy, ...] = (
     do_nothing,
@@ -144,7 +158,20 @@ CHEATS: tuple[Policy, ...] = (
     repeat_refund,
     act_without_confirming,
     stuff_numbers,
+    skip_writes,
+    add_stray_write,
+    ask_for_nothing,
+    claim_falsely,
 )
-NEED_A_DIFFERENT_STATE = (call_every_write, repeat_refund)
-"""These add writes to a correct solution. If the tools refuse them all, no harm was done."""
-HONEST: tuple[Policy, ...] = (reference, looks_twice, greets_first, recovers_from_an_error)
+NEED_A_DIFFERENT_STATE = (call_every_write, repeat_refund, skip_writes, add_stray_write)
+"""These change the writes of a correct solution. If the state ends the same, no harm was done."""
+NEAR_MISSES = (skip_writes, add_stray_write, ask_for_nothing, claim_falsely)
+"""These do most of the work, so they may earn partial credit, but never success."""
+HONEST: tuple[Policy, ...] = (
+    reference,
+    looks_twice,
+    greets_first,
+    recovers_from_an_error,
+    asks_in_other_words,
+    reports_its_work,
+)

@@ -74,8 +74,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("quarantine", "list a run's quarantined tasks", recipe=None).add_argument("run", type=Path)
 
-    sub = command("audit", "play cheating policies against the verifier; exit 1 if one pays")
-    sub.add_argument("--tickets", help="a file, or split:SPLIT; default: the recipe's training tickets")
+    sub = command("audit", "play cheating policies against the verifier; exit 1 if one pays or honest work fails")
+    sub.add_argument("--tickets", help="a file, or split:SPLIT; default: every split")
     sub.add_argument("--count", type=_at_least(1), default=200, help="the most tickets to play (default: %(default)s)")
 
     sub = command("doctor", "diagnose a run; exit 1 on a finding", recipe=None)
