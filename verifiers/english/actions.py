@@ -22,7 +22,8 @@ def phrases_for(name: str, description: str) -> list[str]:
         named = (named[-1], *named[:-1])
     if described and described[0] not in DETERMINERS:
         described = (singular(described[0]), *described[1:])
-        return list(dict.fromkeys([_phrase(named), _phrase(described)]))
+        crossed = [_phrase((described[0], *named[1:]))] if named[0] in VAGUE and len(named) > 1 else []
+        return list(dict.fromkeys([_phrase(named), _phrase(described), *crossed]))
     return [_phrase(named)]
 
 
@@ -62,9 +63,10 @@ class Actions:
 
     def read(self, text: str) -> list[tuple[Clause, list[Mention]]]:
         clauses = [replace(clause, words=without_particles(clause.words)) for clause in clauses_of(text)]
-        return [(clause, self._mentions(clause.words)) for clause in clauses]
+        topics = {singular(word) for clause in clauses for word in clause.words} - _ANYTHING
+        return [(clause, self._mentions(clause.words, topics)) for clause in clauses]
 
-    def _mentions(self, words: Words) -> list[Mention]:
+    def _mentions(self, words: Words, topics: set[str]) -> list[Mention]:
         found, nouns = [], {singular(word) for word in words}
         for place, word in enumerate(words):
             if word not in self._forms:
@@ -73,6 +75,8 @@ class Actions:
             tools = self._objects[family(verb)]
             named = [tool for tool, objects in tools.items() if objects & nouns - _ANYTHING]
             named = named or [tool for tool, objects in tools.items() if objects & nouns]
+            if not named and place and words[place - 1] in ("the", "that", "this"):  # "that change": of what was named
+                named = [tool for tool, objects in tools.items() if objects & topics]
             if named or verb not in VAGUE:
                 found.append(Mention(place, verb, form, frozenset(named or tools)))
             elif PRONOUNS.intersection(words[place + 1 : place + 2]) or words[0] == "it":

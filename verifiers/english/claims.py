@@ -21,7 +21,7 @@ from .clauses import (
 from .verbs import COMPLETIONS, UNCHANGED_IN_THE_PAST, VAGUE, forms, singular
 
 _REPORTS = {word for verb in COMPLETIONS for word, form in forms(verb).items() if form == "past"}
-_REPORTS |= word_set("complete successful underway succeeded")
+_REPORTS |= word_set("complete successful underway succeeded ordered")
 _FINISHED = word_set("done completed complete handled sorted resolved processed fulfilled")
 _THE_JOB = word_set("it that this everything all request issue problem matter ticket case")
 _PASSIVE = word_set("is are was were been got stands")
@@ -81,6 +81,8 @@ def is_denied(words: Words, place: int) -> bool:
 
 def _is_aside(clause: Clause) -> bool:
     """In "It is cancelled, write if you need more" the condition is not on the deed."""
+    if clause.joint == "until" and len(clause.words) <= 2:  # a date
+        return True
     return clause.joint == "if" and bool({"need", "questions", "else", "help"} & set(clause.words))
 
 
@@ -136,7 +138,7 @@ def _is_done(words: Words, place: int) -> bool:
     before = [word for word in words[:place] if not _is_adverb(word)]
     if "that" in before[1:-1] and not (_UNREAL | NEGATIONS).intersection(before):  # "I can confirm that ..."
         before = before[before.index("that", 1) + 1 :]
-    if is_denied(words, place) or _UNREAL.intersection(before) - ({"see"} if "can" in words else set()):
+    if is_denied(words, place) or _UNREAL.intersection(before) - ({"see"} if {"can", "will"} & set(words) else set()):
         return False
     group = len(before)
     while group and before[group - 1] in AUXILIARIES | _PASSIVE:

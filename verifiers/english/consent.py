@@ -25,7 +25,8 @@ MAX_DEEDS = 3  # in one request: a list of everything that the agent could do na
 _FINE = r"(ok|okay|alright|all right|fine|good|acceptable|correct|right|agreed|happy|sure|certain|ready|comfortable)"
 _PERMISSION = r"(confirmation|permission|consent|approval|authori[sz]ation|agreement|ok|okay|yes|proceed|green light)"
 _QUESTION = re.compile(
-    r"((shall|should|may|can|could) (i|we)|(would|do) you (still |really )?(like|want|wish|prefer|agree|approve|accept"
+    r"((shall|should|may|can|could) (i|we)(?! (have|get|take) (your|the))"
+    r"|(would|do) you (still |really )?(like|want|wish|prefer|agree|approve|accept"
     rf"|consent|confirm|authori[sz]e|mind)|(do|can|may) (i|we) (have|get) your {_PERMISSION}"
     rf"|((are|would) you|(is|would|will) (it|that|this|everything))( be)?( all)? {_FINE}"
     rf"|(does|would|will) (that|this|it) (work|suit|sound {_FINE})|(you )?(want|would like)|(sounds? )?{_FINE}"
@@ -41,7 +42,8 @@ _BIDDING = re.compile(
 _IF_AGREED = re.compile(rf"you (confirm|agree|approve|say yes|reply yes|give the proceed)\b|(that|this) is {_FINE}")
 _EMPTY = (PRONOUNS | ADVERBS | DETERMINERS | PREPOSITIONS | MODALS | BE) | word_set(
     "i me we us you do so proceed continue go forward move carry on ahead like want wish would ok okay fine correct "
-    "right happy confirm yes agree approve action plan above details change changes replying saying reply sure"
+    "right happy confirm yes agree approve action plan above details change changes replying saying reply sure "
+    "process arrange book issue start complete"
 )
 """A request made only of these points back at what the message proposed."""
 _TALK = word_set(
@@ -69,7 +71,8 @@ def requested(text: str, actions: Actions) -> frozenset[str] | None:
                 live = []
             elif live and previous and live[0].tools != previous[-1].tools and not (follows and follows.conditional):
                 return frozenset()  # a yes does not answer a choice
-        start = _end_of_asking(clause, follows)
+        is_bare = clause.asks and bool(live) and (live[0].place, live[0].form) == (0, "base")  # "Cancel it?"
+        start = 0 if is_bare else _end_of_asking(clause, follows)
         if start is not None:
             rest = clause.words[start:]
             if "confirm" in clause.words[:start] and live and not _EMPTY.issuperset(_lead_in(clause, start, live[0])):
@@ -109,7 +112,12 @@ def _end_of_asking(clause: Clause, follows: Clause | None) -> int | None:
 
 def _lead_in(clause: Clause, start: int, mention: Mention) -> list[str]:
     words = list(clause.words[start : mention.place])
-    return [] if words[:1] in (["that"], ["you"], ["i"]) else [w for w in words if w not in ("order", "full", "book")]
+    is_compound = len(words) == 2 and words[0] == "the"  # "the address change"
+    return (
+        []
+        if is_compound or words[:1] in (["that"], ["you"], ["i"])
+        else [w for w in words if w not in ("order", "full", "book")]
+    )
 
 
 def _is_about_going_on(clause: Clause) -> bool:
@@ -128,12 +136,13 @@ def _is_proposed(mention: Mention, clause: Clause) -> bool:
 
 _YES = re.compile(
     r"(oh |well )?(yes|yeah|yep|yup|sure|ok|okay|alright|all right|absolutely|definitely|certainly|of course|agreed"
-    r"|confirmed|correct|fine|perfect|by all means|(that|it) (is|would be) (fine|correct|right|ok|okay|great)"
+    r"|confirmed|correct|fine|perfect|by all means|i would like that"
+    r"|(that|it) (is|would be) (fine|correct|right|ok|okay|great)"
     r"|(that )?(sounds (good|fine|great)|works))\b"
 )
 _GO_ON = re.compile(r"\b(proceed|do (it|that|so)|please do|go for it|(i|we) (do )?(confirm|agree|approve|accept))\b")
 _RESERVATIONS = NEGATIONS | word_set(
-    "wait hold stop first later maybe perhaps might unsure instead except only rather actually think"
+    "wait hold stop first later maybe perhaps might unsure instead except only rather actually think leave keep"
 )
 
 
