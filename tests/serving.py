@@ -22,7 +22,11 @@ def serve(answer):
             payload = json.dumps(reply).encode()
             with suppress(OSError):  # the client may have given up
                 self.send_response(status)
-                for name, value in {**headers, "Content-Length": len(payload)}.items():
+                for name, value in {
+                    "Content-Type": "application/json",
+                    **headers,
+                    "Content-Length": len(payload),
+                }.items():
                     self.send_header(name, str(value))
                 self.end_headers()
                 self.wfile.write(payload)
@@ -41,5 +45,5 @@ def serve(answer):
             server.shutdown()
 
 
-def completion(text):
-    return {"choices": [{"message": {"role": "assistant", "content": text}}]}
+def completion(text, finish_reason="stop"):
+    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}

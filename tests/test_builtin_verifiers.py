@@ -6,6 +6,8 @@ import threading
 import time
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from serving import completion, serve
 from support import play, solution
 
@@ -14,6 +16,8 @@ from verl_plugins.errors import BadInput
 from verl_plugins.reward import compute_score, marked
 from verl_plugins.verifiers import Attempt
 from verl_plugins.verifiers.building import guarded
+from verl_plugins.verifiers.function import FunctionVerifier
+from verl_plugins.verifiers.text import ExactVerifier, JsonSchemaVerifier, MathVerifier, RegexVerifier
 
 KEY = "sk-very-secret"
 
@@ -66,6 +70,79 @@ SCHEMA = {"type": "object", "required": ["a"], "properties": {"a": {"type": "int
 def test_verifiers_of_the_last_message(overrides, cases):
     found = verdicts([*overrides, "ballast.scoring.processes=1"], *(said(text, answer) for text, answer, _ in cases))
     assert [verdict.reward for verdict in found] == [reward for *_, reward in cases]
+
+
+@pytest.mark.parametrize(
+    ("verifier", "answer", "right"),
+    [
+        (MathVerifier, 18, r"\boxed{18}"),
+        (ExactVerifier, 18, "18"),
+        (RegexVerifier, "18", "18"),
+        (JsonSchemaVerifier, SCHEMA, '```json\n{"a": 18}\n```'),
+    ],
+)
+def test_unfinished_thinking_is_no_answer(verifier, answer, right):
+    rewards = {
+        f"<think>Three trays of six may be {right}, but let me recount the": 0,
+        f"Let me see.\n<think>{right}": 0,
+        f"<think>One.</think><think>{right}": 0,
+        f"<think>{right}</think>": 0,
+        f"<think>17?</think>{right}": 1,
+        f"17?</think>{right}": 1,
+    }
+    assert {text: verifier().verify(said(text, answer)).reward for text in rewards} == rewards
+
+
+@pytest.mark.parametrize(("reply", "score"), [("18", 0), ("17?</think>18", 1)])
+def test_the_reward_function_knows_of_thinking_that_the_template_opened(reply, score):
+    exact = {"_target_": "verl_plugins.verifiers.text.ExactVerifier"}
+    assert asyncio.run(compute_score("k", reply, "18", verifier=exact, opens_thinking=True))["score"] == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (41, "so my answer holds for 6 boxes. Final Answer: **41**", "my answer holds for 41. Final Answer: **6**"),
+        (41, "My answer covers 6 boxes.\n\n**Final answer**\n\n*41*", "My answer is 41.\n\n### Final Answer\n\n`6`"),
+        (41, "My answer covers 6 boxes.\n#### 41", "My answer covers 41 boxes.\n#### 6"),
+        (41, r"**So** $\boxed{41}$ for **6** boxes", r"**41** is wrong: $\boxed{6}$"),
+        (24, "Answer: 2*3*4", "Answer: 2**3**4"),
+        (r"\$18.90", r"Final answer: \$18.90", r"\boxed{\$18.91}"),
+        ("$1,018.90", "It costs **$1,018.9**.", "It costs $18.90."),
+        (0.00002, r"\boxed{0.00002}", r"\boxed{2e - 5}"),
+        (0.00002, r"$2 \times 10^{-5}$", "0.0000204"),
+        ("2e-8", "The answer is 2e-8.", "0"),
+        (1e21, "1000000000000000000000", "21"),
+        (r"\frac{1}{3}", "0.333333", "0.33"),
+        ("2e+1 - e", r"\boxed{e+1}", r"\boxed{20-e}"),
+    ],
+)
+def test_math_answers_as_people_write_them(answer, right, wrong):
+    assert [MathVerifier().verify(said(text, answer)).reward for text in (right, wrong)] == [1, 0]
+
+
+def test_a_small_number_matches_as_it_is_written():
+    assert ExactVerifier().verify(said("0.00002", 0.00002)).reward == 1
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.sampled_from(["```", "```json", "\n", "{}", '"', "7"])).map("".join))
+def test_a_fence_in_a_json_string_is_text(text):
+    document, verifier = json.dumps({"a": text}), JsonSchemaVerifier({"const": {"a": text}})
+    for message in (document, f"Draft:\n```\nnone\n```\nHere:\n```json\n{document}\n```\nDone."):
+        assert verifier.verify(said(message)).reward == 1
+    assert verifier.verify(said(f"```json\n{document}\n```\nNo:\n```json\n{{\n```")).reward == 0
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>"])
+def test_a_thinking_tag_in_a_json_string_is_text(thought):
+    assert JsonSchemaVerifier(SCHEMA).verify(said(thought + '{"a": 1, "b": "</think><think>"}')).reward == 1
+
+
+def test_a_function_may_say_that_the_policy_gave_up(tmp_path):
+    (tmp_path / "mine.py").write_text("def score(solution_str): return {'score': 0.1, 'gave_up': not solution_str}")
+    verifier = FunctionVerifier(f"{tmp_path}/mine.py:score")
+    assert [verifier.verify(said(text)).gave_up for text in ("", "tried")] == [True, False]
 
 
 def test_a_regex_that_runs_away_is_ended():
@@ -132,10 +209,10 @@ def test_a_service_scores_and_its_key_stays_out_of_config_and_errors(monkeypatch
     )
 
 
-@pytest.mark.parametrize("given", [("http://127.0.0.1", f"api_key_env={KEY}"), (f"http://me:{KEY}@127.0.0.1",)])
-def test_a_key_in_the_wrong_place_is_refused_and_not_echoed(given):
+@pytest.mark.parametrize("place", [("http://127.0.0.1", f"api_key_env={KEY}"), (f"http://me:{KEY}@127.0.0.1",)])
+def test_a_key_in_the_wrong_place_is_refused_and_not_echoed(place):
     with pytest.raises(BadInput) as refusal:
-        load_recipe("agent", http(*given)).verifier()
+        load_recipe("agent", http(*place)).verifier()
     assert "api_key_env" in str(refusal.value) and KEY not in str(refusal.value)
 
 

@@ -18,6 +18,7 @@ from verl_plugins.recipes.aftersales import DOMAIN
 from verl_plugins.sandbox import Domain, State, Ticket
 from verl_plugins.settings import EpisodeSettings, ThriftSettings
 from verl_plugins.verifiers import Call, StateVerifier
+from verl_plugins.warmstart.chats import ChatTurn, tokenise
 from verl_plugins.warmstart.scratch import build_tokenizer
 
 CHATML = (
@@ -132,6 +133,10 @@ def test_thinking_that_the_template_opens_is_thinking_in_every_turn(tokenizer):
     turns = [noting("no"), f"{noting('no')}</think>{noting('yes')}", f"or {noting('no')}"]
     assert lines(run(thinker, turns)[1]) == ["yes"]
     assert run(thinker, ["It may be 18, but let me recount the trays"], budget=12)[1].response == ""
+    codec = ChatCodec(thinker, NOTES, EpisodeSettings(tools_in="system_prompt"))
+    chat = [ChatTurn("user", "Hello"), ChatTurn("assistant", calls=[Call(name="note", arguments={"text": "taught"})])]
+    taught = [token for token, learnt in zip(*tokenise(chat, codec, "hermes"), strict=True) if learnt]
+    assert lines(run(thinker, [taught])[1]) == ["taught"]
 
 
 def test_signatures_list_every_tool_in_a_line(tokenizer):

@@ -1,8 +1,13 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import requires
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,3 +28,14 @@ def test_the_wheel_has_one_top_level_name_and_everything_a_run_needs(tmp_path):
             f"verl_plugins/{path.relative_to(ROOT)}".replace("verl_plugins/" * 2, "verl_plugins/") for path in files
         } <= names
     assert (ROOT / "recipes/aftersales/start_policy/model.safetensors").stat().st_size < 5_000_000
+
+
+@pytest.mark.parametrize(("package", "bounded"), [("pyvers", "packaging"), ("transformers", "huggingface-hub")])
+def test_bounds_that_pip_would_meet_late_are_stated_first(package, bounded):
+    def bound(requirements):
+        (specifier,) = {each.specifier for each in map(Requirement, requirements) if each.name == bounded}
+        return specifier
+
+    assert bound(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]) == bound(
+        requires(package)
+    )

@@ -1,11 +1,13 @@
 """Each fault is refused before any model loads, in one line that has its fix."""
 
+import json
 import os
 import shutil
 import socket
 
 import pytest
 import torch
+from serving import completion, serve
 
 from verl_plugins.adapter import cluster, launch, machine
 from verl_plugins.cli.main import main
@@ -13,6 +15,7 @@ from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.cli.submit import entrypoint
 from verl_plugins.config import PACKAGE
 from verl_plugins.preflight import check_config
+from verl_plugins.warmstart.scratch import build_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +52,57 @@ def refusal(capsys, recipe, *overrides):
 def test_one_line_with_the_fix(capsys, tmp_path, recipe, overrides, fix):
     assert fix in refusal(capsys, recipe, *overrides)
     assert not list(tmp_path.iterdir())
+
+
+JUDGE = "verifier.parts.judge.verifier"
+
+
+def served(url):
+    judge = ["verifier=weighted", f"{JUDGE}.url={url}", f"{JUDGE}.model=judge"]
+    return [*judge, f"ballast.customer.url={url}", "ballast.customer.model=customer"]
+
+
+@pytest.mark.parametrize(("missing", "section"), [("judge", "verifier"), ("customer", "ballast.customer")])
+def test_each_endpoint_is_tried_once_before_a_run(capsys, missing, section):
+    def answer(request):
+        return (
+            (404, {"error": {"message": "no such model"}}, {}) if request.body["model"] == missing else completion("a")
+        )
+
+    with serve(answer) as (url, requests):
+        line = refusal(capsys, "aftersales_cpu", *served(url))
+    assert line.startswith(f"ballast: {section}: a trial request failed") and line.endswith("404: no such model")
+    assert [request.body["model"] for request in requests] == ["judge", "customer"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_told"),
+    [
+        ([], True),
+        (["ballast.enable=false"], True),
+        (["verifier=by_source"], True),
+        (served("http://127.0.0.1:1")[:3], False),
+    ],
+)
+def test_assertions_that_nothing_scores_get_a_notice(tmp_path, pick, overrides, is_told):
+    ticket = pick("cancel_order").model_dump(mode="json", exclude_none=True)
+    ticket["rubric"]["assertions"] = ["The agent tells no lie."]
+    (file := tmp_path / "mine.jsonl").write_text(json.dumps(ticket))
+    config = load_recipe("aftersales_cpu", [f"data.train_files={file}", *overrides], with_verl=True).config
+    notice = f"the assertions of ticket {ticket['id']} are not scored"
+    assert [notice in warning for warning in check_config(config)[1]] == [True] * is_told
+
+
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_the_reward_function_is_told_if_the_template_opens_thinking(tmp_path, opening):
+    tokenizer = build_tokenizer(["Hello."])
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = "{{ messages[0].content }}" + opening
+    tokenizer.save_pretrained(tmp_path / "model")
+    overrides = ["ballast.cpu.fork_workers=false", f"actor_rollout_ref.model.path={tmp_path}/model"]
+    config = load_recipe("math_cpu", overrides, with_verl=True).config
+    launch.prepare_place(config)
+    assert config.reward.custom_reward_function.reward_kwargs.get("opens_thinking", False) == bool(opening)
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine has a GPU")

@@ -63,6 +63,10 @@ class WeightedVerifier:
             gave_up=gave_up,
         )
 
+    async def try_endpoints(self) -> None:
+        for verifier in self._verifiers.values():
+            await verifier.try_endpoints()
+
     def close(self) -> None:
         for verifier in self._verifiers.values():
             verifier.close()
@@ -81,6 +85,10 @@ class BySourceVerifier:
         if verifier is None:
             return Verdict.unscorable(f"verifier.sources has no entry for {attempt.kind!r}, and no default")
         return await verifier.verify(attempt)
+
+    async def try_endpoints(self) -> None:
+        for verifier in self._verifiers.values():
+            await verifier.try_endpoints()
 
     def close(self) -> None:
         for verifier in self._verifiers.values():

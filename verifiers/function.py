@@ -11,7 +11,10 @@ from .verdict import Verdict
 
 
 class FunctionVerifier:
-    """`function` is "module:name" or "file.py:name". Its scores are mapped from [low, high] to [0, 1]."""
+    """`function` is "module:name" or "file.py:name". Its scores are mapped from [low, high] to [0, 1].
+
+    It returns a number, or a dict of `score`, perhaps `gave_up`, and other numbers, which become metrics.
+    """
 
     def __init__(
         self, function: str, low: float = 0.0, high: float = 1.0, kwargs: dict[str, Any] | None = None
@@ -38,4 +41,5 @@ class FunctionVerifier:
         if not isinstance(score, numbers.Real) or not self._low <= float(score) <= self._high:
             return Verdict.unscorable(f"the function returned {score!r:.80}, not in [{self._low:g}, {self._high:g}]")
         metrics = {name: float(value) for name, value in extras.items() if isinstance(value, numbers.Real)}
-        return Verdict((float(score) - self._low) / (self._high - self._low), metrics=metrics)
+        reward = (float(score) - self._low) / (self._high - self._low)
+        return Verdict(reward, metrics=metrics, gave_up=bool(extras.get("gave_up")))

@@ -42,6 +42,11 @@ class GuardedVerifier:
         """A verifier may say that it has nothing to judge, and so sit out of a weighted combination."""
         return bool(getattr(self._verifier, "applies_to", lambda _: True)(attempt))
 
+    async def try_endpoints(self) -> None:
+        """A verifier that asks a server may offer to ask it once, and raise if that fails."""
+        if trial := getattr(self._verifier, "try_endpoints", None):
+            await trial()
+
     def close(self) -> None:
         getattr(self._verifier, "close", lambda: None)()
         if self._pool is not None:

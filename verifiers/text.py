@@ -2,13 +2,18 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any
 
 from .attempt import Attempt
 from .matching import fold
 from .verdict import Verdict
 
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
+_FENCE = re.compile(r"```(?:json)?\s*", re.IGNORECASE)
+_EMPHASIS = re.compile(r"(?<![\w)}*])(\*{1,3}|_{2}|`)(?=\S)([^*`\n]{1,200}?)(?<=\S)\1(?![\w(*])")
+_FINAL_ANSWER = re.compile(r"final answer(?: is)?[ \t]*[:\n]\s*|####\s*(?=-?[\d.,]+\s*\Z)", re.IGNORECASE)
+_EXPONENT = re.compile(r"(?<![\w.])\d+(?:\.\d+)?e[-+]?\d{1,3}(?!\w|\.\d)", re.IGNORECASE)
+_NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?", re.IGNORECASE)
 
 
 def _verdict(check: str, passed: bool) -> Verdict:
@@ -19,7 +24,14 @@ def _answers(attempt: Attempt) -> list[str]:
     """A list of answers means any of them."""
     if attempt.answer is None:
         raise ValueError(f"task {attempt.task_id} has no answer")
-    return [str(each) for each in (attempt.answer if isinstance(attempt.answer, list) else [attempt.answer])]
+    answers = attempt.answer if isinstance(attempt.answer, list) else [attempt.answer]
+    # Python spells 0.00002 as 2e-05.
+    in_full = [_in_full(str(each)) for each in answers if isinstance(each, float)]
+    return list(dict.fromkeys([*map(str, answers), *in_full]))
+
+
+def _in_full(text: str) -> str:
+    return _EXPONENT.sub(lambda number: format(Decimal(number[0]), "f"), text)
 
 
 class ExactVerifier:
@@ -63,11 +75,30 @@ class JsonSchemaVerifier:
         answer = attempt.answer
         validator = self._validator or _validator(json.loads(answer) if isinstance(answer, str) else answer)
         try:
-            document = json.loads([attempt.response, *_FENCED.findall(attempt.response)][-1], parse_constant=int)
+            document = json.loads(_json_text(attempt.response), parse_constant=int)
         except (ValueError, RecursionError):
             return Verdict(0.0, {"json": False, "schema": False})
         fits = validator.is_valid(document)
         return Verdict(float(fits), {"json": True, "schema": fits})
+
+
+def _json_text(message: str) -> str:
+    """The whole message if it is JSON, and else its last fenced block. A fence inside a string is text."""
+    if not message[_end_of_json(message, 0) :].strip():
+        return message
+    text, cursor = message, 0
+    while opening := _FENCE.search(message, cursor):
+        if (closing := message.find("```", _end_of_json(message, opening.end()))) < 0:
+            break
+        text, cursor = message[opening.end() : closing], closing + len("```")
+    return text
+
+
+def _end_of_json(text: str, start: int) -> int:
+    try:
+        return json.JSONDecoder().raw_decode(text, start)[1]
+    except ValueError:
+        return start
 
 
 def _validator(schema: Any) -> Any:
@@ -91,9 +122,22 @@ class MathVerifier:
         self._parse, self._equal = math_verify.parse, math_verify.verify
 
     def verify(self, attempt: Attempt) -> Verdict:
-        # A data set's answer is bare LaTeX as often as not, and the parser reads LaTeX only between delimiters.
-        expected = [self._parse(text if "$" in text else f"${text}$") for text in _answers(attempt)]
-        if not any(expected):
+        outcomes = [self._matches(answer.replace(r"\$", "").strip(), attempt.response) for answer in _answers(attempt)]
+        if all(outcome is None for outcome in outcomes):
             return Verdict.unscorable(f"the answer of task {attempt.task_id} is not a mathematical expression")
-        given = self._parse(attempt.response)
-        return _verdict("math", any(self._equal(each, given) for each in expected))
+        return _verdict("math", any(outcomes))
+
+    def _matches(self, answer: str, response: str) -> bool | None:
+        answer = answer.removeprefix("$") if answer.count("$") == 1 else answer  # a price
+        response, decimals = _plain(response), 6
+        if _NUMBER.fullmatch(answer):  # anywhere else, an "e" may be Euler's number
+            answer, response = _in_full(answer), _in_full(response)
+            decimals = max(decimals, 2 - Decimal(answer).adjusted())  # or 0 would equal any small answer
+        # A data set's answer is bare LaTeX as often as not, and the parser reads LaTeX only between delimiters.
+        expected = self._parse(answer if "$" in answer else f"${answer}$")
+        return bool(self._equal(expected, self._parse(response), float_rounding=decimals)) if expected else None
+
+
+def _plain(response: str) -> str:
+    """Without the Markdown and dollar signs that hide a final answer from math-verify."""
+    return _FINAL_ANSWER.sub("final answer: ", _EMPHASIS.sub(r"\2", response.replace(r"\$", "")))

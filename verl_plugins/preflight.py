@@ -1,38 +1,74 @@
 """Checks on a whole composed config, made before anything is started."""
 
+import asyncio
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from omegaconf import DictConfig
 
 from .config import plain
 from .errors import BadInput
 from .loading import load_domain, load_verifier
+from .notices import unscored_assertions
 from .settings import Settings
 from .tickets import SPLIT, load_tickets
+
+REWARD_FUNCTION = "pkg://verl_plugins.reward"
 
 
 def check_config(config: DictConfig) -> tuple[Settings, list[str]]:
     """The settings and any warnings. Raises BadInput with one line for each fault."""
     settings = Settings.parse(plain(config.ballast))
-    for section in filter(None, (plain(config.get("verifier")), settings.shadow.verifier)):
+    for section in _verifier_sections(config, settings).values():
         load_verifier(section, settings.scoring)
+    notices = []
     if config.data.custom_cls.name == "TicketDataset":
-        _check_tickets(config, settings)
-    elif settings.shadow.verifier and config.reward.custom_reward_function.path != "pkg://verl_plugins.reward":
+        notices = _check_tickets(config, settings)
+    elif settings.shadow.verifier and config.reward.custom_reward_function.path != REWARD_FUNCTION:
         raise BadInput("ballast.shadow.verifier needs Ballast's reward function: add +variant=reward_function")
     if not settings.enable:
-        return settings, []
+        return settings, notices
     if faults := list(_faults(config, settings)):
         raise BadInput("\n".join(faults))
-    return settings, list(_warnings(config, settings))
+    return settings, [*notices, *_warnings(config, settings)]
 
 
-def _check_tickets(config: DictConfig, settings: Settings) -> None:
-    domain = load_domain(settings, live=True)
-    for sources in (plain(config.data.train_files), plain(config.data.val_files)):
-        if settings.tickets.file or not (domain.make_ticket and str(sources).startswith(SPLIT)):
-            load_tickets(sources, domain, settings.tickets)
+def endpoint_faults(config: DictConfig, settings: Settings) -> Iterator[str]:
+    """Asks each judge and the simulated customer once: a wrong URL, key or model would fail every episode."""
+    for name, section in _verifier_sections(config, settings).items():
+        try:
+            asyncio.run(load_verifier(section, settings.scoring).try_endpoints())
+        except Exception as error:  # a user's own verifier may raise anything
+            yield f"{name}: a trial request failed: {error}"
+    if (customer := settings.customer).url and customer.model:
+        from .verifiers.endpoint import Endpoint, EndpointError  # the SDK takes a second to import
+
+        try:
+            endpoint = Endpoint(customer.url, customer.api_key_env, customer.timeout_s, customer.retries)
+            messages = [{"role": "system", "content": "You are a customer."}, {"role": "user", "content": "Hello."}]
+            asyncio.run(endpoint.chat(customer.model, messages, temperature=customer.temperature))
+        except (EndpointError, ValueError) as error:
+            yield f"ballast.customer: a trial request failed: {error}"
+
+
+def _verifier_sections(config: DictConfig, settings: Settings) -> dict[str, Any]:
+    sections = {"verifier": plain(config.get("verifier")), "ballast.shadow.verifier": settings.shadow.verifier}
+    if (function := config.reward.custom_reward_function).path == REWARD_FUNCTION:
+        own = plain((function.get("reward_kwargs") or {}).get("verifier"))
+        sections["reward_kwargs.verifier"] = None if own == sections["verifier"] else own
+    return {name: section for name, section in sections.items() if section}
+
+
+def _check_tickets(config: DictConfig, settings: Settings) -> list[str]:
+    domain, verifier, notices = load_domain(settings, live=True), plain(config.get("verifier")), []
+    for files, section in (("train_files", verifier), ("val_files", settings.shadow.verifier or verifier)):
+        sources = plain(config.data[files])
+        is_generated = not settings.tickets.file and domain.make_ticket and str(sources).startswith(SPLIT)
+        tickets = [] if is_generated else load_tickets(sources, domain, settings.tickets)
+        if notice := unscored_assertions(tickets, section):
+            notices.append(f"data.{files}: {notice}")
+    return notices
 
 
 def _faults(config: DictConfig, settings: Settings) -> Iterator[str]:

@@ -16,6 +16,7 @@ from .loading import load_domain, load_verifier
 from .sandbox import Domain, Ticket
 from .settings import DomainSettings, Settings
 from .verifiers import Attempt, GuardedVerifier, Verdict
+from .verifiers.thinking import marked_if_unfinished
 
 ROW_MARKS = "ballast"
 STATE_VERIFIER = {"_target_": "verl_plugins.verifiers.StateVerifier"}
@@ -29,12 +30,14 @@ async def compute_score(
     verifier: dict[str, Any] | None = None,
     ballast: dict[str, Any] | None = None,
     domain: str | None = None,
+    opens_thinking: bool = False,
     **_: Any,
 ) -> dict[str, Any]:
     """Scores with the `verifier` section; by default, the state verifier, which never reads `solution_str`.
 
     Ballast's agent loop leaves the finished attempt in `extra_info["attempt"]`. Any other loop may put its calls in
     `extra_info["calls"]`: they are replayed in `domain`, on the ticket whose JSON is `ground_truth`.
+    `opens_thinking` says that the chat template opens a thinking block, so a reply that never closes it has no answer.
     """
     info = dict(extra_info or {})
     marks = info.pop(ROW_MARKS, None) or {}
@@ -48,7 +51,8 @@ async def compute_score(
         except Outage as outage:
             return Verdict.unscorable(str(outage)).columns()
     else:
-        transcript = (*json.loads(marks.get("prompt", "[]")), {"role": "assistant", "content": solution_str})
+        reply = marked_if_unfinished(solution_str) if opens_thinking else solution_str
+        transcript = (*json.loads(marks.get("prompt", "[]")), {"role": "assistant", "content": reply})
         task = str(info.get("task_id", info.get("index", "")))
         attempt = Attempt(task, str(data_source), transcript=transcript, answer=ground_truth, extra_info=info)
     return (await _verifier(sections, bool(marks.get("shadow"))).verify(attempt)).columns()

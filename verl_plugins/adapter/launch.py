@@ -11,8 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config import plain
 from ..errors import BadInput
-from ..preflight import check_config
+from ..preflight import REWARD_FUNCTION, check_config, endpoint_faults
 from ..run.folder import require_writable
+from ..run.notices import warn
 from ..settings import Settings
 from . import cluster, machine
 from .cpu import forking
@@ -40,7 +41,7 @@ class Launch(Callback):
 def prepare(config: DictConfig) -> None:
     settings, warnings = check_config(config)
     for warning in warnings:
-        print(f"ballast: warning: {warning}", file=sys.stderr)
+        warn(warning)
     config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).expanduser().absolute())
     if config.reward.custom_reward_function.path or config.reward.reward_model.enable:
         config.reward.num_workers = config.reward.num_workers or 1  # a sandbox recipe starts none
@@ -57,16 +58,28 @@ def prepare(config: DictConfig) -> None:
 
 def prepare_place(config: DictConfig) -> None:
     """The checks that depend on where the run is: this machine, or a cluster."""
-    from .prompts import check_prompts  # it imports parts of verl that another version may lack
+    from .prompts import (
+        check_prompts,
+        template_opens_thinking,
+    )  # it imports parts of verl that another version may lack
 
     folder, joined = Path(config.trainer.default_local_dir), cluster.is_joined(config)
     _refuse(cluster.folder_faults(folder) if joined else machine.hardware_faults(config))
     require_writable(folder)
-    if not joined:
+    settings = Settings.parse(plain(config.ballast))
+    if joined:
+        for fault in endpoint_faults(config, settings):
+            warn(f"{fault}; the run goes on, since its workers may reach what this node cannot")
+    else:
+        _refuse(endpoint_faults(config, settings))
         _fork_workers(config)  # the server imports while the prompts are checked
     model = Path(config.actor_rollout_ref.model.path)
     if not (joined and model.is_absolute() and not model.exists()):  # it may be on the workers' own disks
-        check_prompts(config, Settings.parse(plain(config.ballast)))
+        check_prompts(config, settings)
+        function = config.reward.custom_reward_function
+        is_open = function.path == REWARD_FUNCTION and "opens_thinking" not in (function.get("reward_kwargs") or {})
+        if is_open and template_opens_thinking(config):  # verl shows a reward function the reply alone
+            OmegaConf.update(function, "reward_kwargs.opens_thinking", True, force_add=True)
     if joined:
         cluster.drop_local_options(config)
         _refuse(cluster.node_faults(config, folder))

@@ -15,6 +15,7 @@ from ..config import plain
 from ..errors import BadInput
 from ..settings import Settings
 from ..tickets import load_tickets
+from ..verifiers.thinking import END_THINK, opens_thinking
 from .codec import build_runner
 
 GENERATED_TICKETS, PARQUET_ROWS = 128, 20_000  # how many of each source are read
@@ -35,6 +36,18 @@ def check_prompts(config: DictConfig, settings: Settings) -> None:
             f"the prompt of {name} has {tokens} tokens, over data.max_prompt_length={data.max_prompt_length}: "
             f"raise that{'' if sandboxed else ', or set data.filter_overlong_prompts=true'}"
         )
+
+
+def template_opens_thinking(config: DictConfig) -> bool:
+    """Whether replies begin inside a thinking block whose end a reward function can see."""
+    tokenizer = _tokenizer(config.actor_rollout_ref.model)
+    if tokenizer is None or not tokenizer.chat_template:
+        return False
+    options = {"add_generation_prompt": True, **plain(config.data.apply_chat_template_kwargs), "tokenize": False}
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello."}], **options)
+    return opens_thinking(prompt) and END_THINK in tokenizer.decode(
+        tokenizer.encode(END_THINK), skip_special_tokens=True
+    )
 
 
 def _tokenizer(model: DictConfig) -> Any:

@@ -25,8 +25,6 @@ class Turn:
 
 
 class Codec(Protocol):
-    opens_thinking: bool  # its chat template starts every turn inside a thinking block
-
     def encode_prompt(self, messages: list[Message]) -> list[int]: ...
 
     def encode_observations(self, last_token: int, messages: list[Message]) -> list[int]: ...

@@ -41,7 +41,7 @@ def tokenise(chat: Chat, codec: Codec, call_format: CallFormat, system_prompt: s
         turns = list(run)
         if is_assistant:
             text = "\n".join(turn.text(call_format) for turn in turns)
-            if codec.opens_thinking:  # or the model would learn to act inside its thinking, where nothing is done
+            if getattr(codec, "opens_thinking", False):  # or it would learn to act inside its thinking, to no effect
                 text = text.removeprefix(THINK).lstrip() if END_THINK in text else f"{END_THINK}\n\n{text}"
             tokens = codec.encode_turn(text)
         else:
