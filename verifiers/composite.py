@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError
 
 from .attempt import Attempt, Declared
 from .building import guarded
+from .guard import GuardedVerifier
 from .verdict import Verdict
 
 
@@ -18,13 +19,24 @@ class Part(Declared):
     timeout_s: float = Field(default=600.0, gt=0)  # the whole verifier's deadline applies too
 
 
-class WeightedVerifier:
+class _Composite:
+    runs_inline = True  # each part has its own guard
+    _verifiers: dict[str, GuardedVerifier]
+
+    async def try_endpoints(self) -> None:
+        for verifier in self._verifiers.values():
+            await verifier.try_endpoints()
+
+    def close(self) -> None:
+        for verifier in self._verifiers.values():
+            verifier.close()
+
+
+class WeightedVerifier(_Composite):
     """The weighted mean of its parts. A part that trips a guardrail caps the total at its own reward.
 
     If a part is unscorable so is the whole: leaving it out would pay the policy for breaking it.
     """
-
-    runs_inline = True
 
     def __init__(self, parts: dict[str, dict[str, Any]]) -> None:
         try:
@@ -63,19 +75,9 @@ class WeightedVerifier:
             gave_up=gave_up,
         )
 
-    async def try_endpoints(self) -> None:
-        for verifier in self._verifiers.values():
-            await verifier.try_endpoints()
 
-    def close(self) -> None:
-        for verifier in self._verifiers.values():
-            verifier.close()
-
-
-class BySourceVerifier:
+class BySourceVerifier(_Composite):
     """One verifier per data source, or per kind of ticket. The one named `default` takes the rest."""
-
-    runs_inline = True
 
     def __init__(self, sources: dict[str, dict[str, Any]], timeout_s: float = 600.0) -> None:
         self._verifiers = {name: guarded(section, timeout_s) for name, section in sources.items()}
@@ -85,11 +87,3 @@ class BySourceVerifier:
         if verifier is None:
             return Verdict.unscorable(f"verifier.sources has no entry for {attempt.kind!r}, and no default")
         return await verifier.verify(attempt)
-
-    async def try_endpoints(self) -> None:
-        for verifier in self._verifiers.values():
-            await verifier.try_endpoints()
-
-    def close(self) -> None:
-        for verifier in self._verifiers.values():
-            verifier.close()
