@@ -4,10 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import ARCHITECTURES, small_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from verl_plugins.sampling.batcher import Batcher
 from verl_plugins.sampling.decoder import Decoder
+from verl_plugins.sampling.drafts import Drafter
 from verl_plugins.sampling.request import Request, choose_tokens
 
 STOP = frozenset({0, 1, 2})
@@ -38,7 +42,7 @@ def test_batched_turns_on_cached_keys_give_the_log_probs_of_a_plain_forward_pass
         for each in requests:
             assert each.token_ids[-1] in STOP and not STOP & set(each.token_ids[:-1])
             torch.testing.assert_close(torch.tensor(each.log_probs), plain_log_probs(model, each), atol=1e-4, rtol=0)
-        assert decoder.prefill_tokens - before == (9 if turn else 14)  # later: the stop token and what was added
+        assert decoder.prefill_tokens - before == 9  # the longest prompt; later, stop tokens and what was added
         prompts = [each.prompt + each.token_ids + [7] * (row + 1) for row, each in enumerate(requests)]
 
 
@@ -93,3 +97,53 @@ def test_siblings_share_their_prefill_and_each_draws_what_it_would_alone(model):
     for seed, each in enumerate(siblings):
         Decoder(model).decode([alone := request([5, 6, 7], seed, temperature=0.3)])
         assert alone.token_ids == each.token_ids
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(ARCHITECTURES),
+    st.lists(st.lists(st.integers(3, 4), min_size=1, max_size=9), min_size=1, max_size=5),
+    st.sampled_from([0, 12_000, None]),
+)
+def test_drafts_and_a_full_cache_change_no_token(architecture, prompts, cache_bytes):
+    model = small_model(architecture)
+    decoder = Decoder(model, cache_bytes)
+    decoder.drafter = Drafter()
+    for _ in range(3):
+        requests = [request(prompt, row, max_tokens=12, temperature=0.2) for row, prompt in enumerate(prompts)]
+        decoder.decode(requests)
+        for row, each in enumerate(requests):
+            Decoder(model).decode([alone := request(each.prompt, row, max_tokens=12, temperature=0.2)])
+            assert each.token_ids == alone.token_ids
+            torch.testing.assert_close(torch.tensor(each.log_probs), plain_log_probs(model, each), atol=1e-3, rtol=0)
+        prompts = [each.prompt + each.token_ids + [7] for each in requests]
+
+
+def test_a_turn_that_was_seen_before_takes_few_passes(model):
+    decoder, passes = Decoder(model), []
+    decoder.drafter = Drafter()
+    model.register_forward_hook(lambda *_: passes.append(1))
+    for _ in range(3):
+        passes.clear()
+        decoder.turns.clear()
+        decoder.decode([request([5, 6, 7], max_tokens=20, stop=frozenset(), temperature=0)])
+    assert len(passes) <= 4
+
+
+def test_a_long_shared_prompt_is_computed_and_kept_once(model):
+    draw = random.Random(0)
+    shared = [draw.randrange(3, 20) for _ in range(600)]
+    requests = [request([*shared, 3 + row, 3], row, max_tokens=3) for row in range(16)]
+    decoder = Decoder(model, cache_bytes=700 * 256)  # room for one copy
+    decoder.decode(requests)
+    assert decoder.prefill_tokens == 600 + 16 * 2 and decoder.turns.capacity == 700
+    for each in requests[::5]:
+        torch.testing.assert_close(torch.tensor(each.log_probs), plain_log_probs(model, each), atol=1e-4, rtol=0)
+
+
+def test_a_large_vocabulary_is_drawn_from_by_its_running_sum():
+    logits = 4 * torch.randn(200, 3001, generator=torch.Generator().manual_seed(0))
+    choose_tokens(logits, requests := [request([], seed) for seed in range(200)])
+    draws = torch.tensor([[random.Random(seed).random()] for seed in range(200)], dtype=torch.float64)
+    expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), draws)
+    assert [each.token_ids for each in requests] == expected.tolist()

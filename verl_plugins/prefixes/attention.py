@@ -1,5 +1,7 @@
 """Lets a transformers model attend by a layout of ours: pass it to the model as `tree=`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -47,6 +49,17 @@ def use_tree_attention(model: Any) -> None:
     if others or config._attn_implementation != TREE_ATTENTION:
         cause = f"has {min(others)} layers" if others else "has an attention of its own"
         raise BadInput(f"{config.model_type} {cause}, which Ballast's in-process engine cannot run")
+
+
+@contextmanager
+def tree_attention_on(model: Any) -> Iterator[None]:
+    """For a model that passed `use_tree_attention`, and that others call in the ordinary way between times."""
+    config = model.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, TREE_ATTENTION
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
 
 
 def tree_attention(

@@ -1,12 +1,14 @@
 """Finds and loads a policy."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..errors import BadInput
+from ..prefixes.precision import compute_dtype
 from ..run import checkpoints
 
 
@@ -35,10 +37,16 @@ def _loaded(kind: Any, location: str, **options: Any) -> Any:
         raise BadInput(f"cannot load {location}: {str(error).splitlines()[0]}") from None
 
 
+def dtype_for(config: Any, device: str) -> torch.dtype:
+    """Known before loading, because casting a loaded model would round its rotary frequencies too."""
+    with torch.device("meta"):
+        return compute_dtype(AutoModelForCausalLM.from_config(copy.deepcopy(config)), device)
+
+
 def load_policy(name: str) -> tuple[Any, Any]:
-    location, cuda = locate(name), torch.cuda.is_available()
-    dtype = torch.bfloat16 if cuda else torch.float32
+    location, device = locate(name), "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = dtype_for(_loaded(AutoConfig, location), device)
     model, report = _loaded(AutoModelForCausalLM, location, dtype=dtype, output_loading_info=True)
     if report["missing_keys"]:  # they would be left random
         raise BadInput(f"{location} lacks weights, such as {min(report['missing_keys'])}")
-    return model.to("cuda" if cuda else "cpu"), load_tokenizer(location)
+    return model.to(device), load_tokenizer(location)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+SEARCH_BLOCK = 256
+
 
 @dataclass
 class Request:
@@ -37,15 +39,27 @@ def choose_tokens(logits: Tensor, requests: list[Request]) -> None:
             scaled[row, token] += bias / (request.temperature or 1.0)
     if any(request.top_p < 1 or request.top_k > 0 for request in requests):
         scaled = _truncated(scaled, requests)
-    log_probs = scaled.log_softmax(-1)
-    cumulative = log_probs.exp().double().cumsum(-1)
-    draws = torch.tensor([[request.rng.random()] for request in requests], dtype=torch.float64) * cumulative[:, -1:]
-    chosen = torch.where(greedy[:, None], scaled.argmax(-1, True), torch.searchsorted(cumulative, draws, right=True))
-    for request, token, log_prob in zip(
-        requests, chosen[:, 0].tolist(), log_probs.gather(1, chosen)[:, 0].tolist(), strict=True
-    ):
+    probs = scaled.softmax(-1)
+    chosen = _at_quantiles(probs, torch.tensor([[request.rng.random()] for request in requests], dtype=torch.float64))
+    if greedy.any():
+        chosen = torch.where(greedy[:, None], scaled.argmax(-1, True), chosen)
+    log_probs = probs.gather(1, chosen).log()
+    for request, token, log_prob in zip(requests, chosen[:, 0].tolist(), log_probs[:, 0].tolist(), strict=True):
         request.token_ids.append(token)
         request.log_probs.append(log_prob)
+
+
+def _at_quantiles(weights: Tensor, quantiles: Tensor) -> Tensor:
+    """A running sum is slow, so a large vocabulary is searched by blocks, and then within one."""
+    if weights.shape[1] <= 4 * SEARCH_BLOCK:
+        sums = weights.double().cumsum(-1)
+        return torch.searchsorted(sums, quantiles * sums[:, -1:], right=True)
+    blocks = torch.nn.functional.pad(weights, (0, -weights.shape[1] % SEARCH_BLOCK)).unflatten(1, (-1, SEARCH_BLOCK))
+    masses = blocks.sum(-1).double()
+    sums = masses.cumsum(-1)
+    block = torch.searchsorted(sums, target := quantiles * sums[:, -1:], right=True)
+    within = (1 - (sums.gather(1, block) - target) / masses.gather(1, block)).clamp(0, 1 - 1e-12)
+    return block * SEARCH_BLOCK + _at_quantiles(blocks[torch.arange(len(blocks)), block[:, 0]], within)
 
 
 def _truncated(logits: Tensor, requests: list[Request]) -> Tensor:

@@ -13,12 +13,12 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
+from ...prefixes.precision import SMALL_MODEL_PARAMETERS
 from ...sampling.batcher import Batcher
 from ...sampling.decoder import Decoder
+from ...sampling.models import dtype_for
 from ...sampling.request import Request
 from ...settings import CpuSettings
-
-SMALL_MODEL_PARAMETERS = 10_000_000
 
 
 class CpuServer:
@@ -26,13 +26,14 @@ class CpuServer:
         self, model_path: str, stop_ids: list[int], max_tokens: int, max_batch: int, seed: int, faults: CpuSettings
     ) -> None:
         # Random weights, like vLLM's dummy load: a weight sync that does not work cannot go unseen.
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_path), dtype=torch.float32)
+        config = AutoConfig.from_pretrained(model_path)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype_for(config, "cpu"))
         # A small model gains nothing from more threads.
         torch.set_num_threads(1 if model.num_parameters() < SMALL_MODEL_PARAMETERS else len(os.sched_getaffinity(0)))
         self._batcher = Batcher(Decoder(model), max_batch)
         self._stop_ids, self._max_tokens, self._faults = stop_ids, max_tokens, faults
         self._seeds = random.Random(seed)
-        self._received: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=faults.weight_lag + 1)
+        self._received: deque[tuple[int, dict[str, Tensor]]] = deque()
         self._version = 0
         self._metered = {"generated": 0, "prefill": 0}
 
@@ -77,6 +78,8 @@ class CpuServer:
         async with self._batcher.changing_weights():
             self._version, weights = self._received[0]
             self._batcher.decoder.model.load_state_dict(weights)
+        if len(self._received) > self._faults.weight_lag:
+            self._received.popleft()
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         await self._batcher.pause()

@@ -1,0 +1,21 @@
+"""Small random models, with each kind of attention that the in-process engine supports."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 4}
+OPTIONS = {
+    "llama": {},
+    "qwen3": {},
+    "gemma2": {"sliding_window": 3, "attn_logit_softcapping": 1.0},
+    "mistral": {"sliding_window": 4},
+    "gpt_oss": {"sliding_window": 3, "num_local_experts": 2, "num_experts_per_tok": 1},  # it has attention sinks
+}
+ARCHITECTURES = list(OPTIONS)
+
+
+def small_model(architecture):
+    torch.manual_seed(0)
+    options = SHAPE | OPTIONS[architecture] | {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    config = AutoConfig.for_model(architecture, vocab_size=20, num_key_value_heads=2, initializer_range=0.3, **options)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
