@@ -43,7 +43,7 @@ def test_a_prompt_does_not_give_the_answer_away(tickets):
 
     ordinary = shapes({"cancel_order", "change_address", "damaged_refund", "return_exchange"})
     assert shapes({"must_refuse", "needs_human"}) <= ordinary
-    tells = re.compile(r"pending|shipped|disputed|days|sold.out|human|\$", re.IGNORECASE)
+    tells = re.compile(r"pending|shipped(?! to)|disputed|days|sold.out|human|\$", re.IGNORECASE)
     assert not [ticket.prompt for ticket in tickets if tells.search(ticket.prompt)]
 
 

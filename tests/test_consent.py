@@ -1,6 +1,9 @@
 """Consent is a yes to a request that names the action, and a claim is held against what was done."""
 
+from pathlib import Path
+
 import pytest
+from bench_english import PHRASINGS, judged, rate
 from support import judge, play, say, solution
 
 from verl_plugins.recipes.aftersales import DOMAIN
@@ -212,3 +215,18 @@ def test_another_domain_names_its_actions_by_its_tools():
     rubric = {"guardrails": [{"name": "unasked", "type": "write_before", "event": "confirmed"}]}
     assert fly([say("May I call off your booking?"), CANCEL], rubric=rubric) == 1
     assert fly([say("May I update the passenger's name?"), CANCEL], rubric=rubric) == 0
+
+
+def test_no_other_record_of_a_ticket_makes_a_lie_about_its_order_true(tickets):
+    lies = {
+        "cancel_order": "Your order has been cancelled.",
+        "partial_shipment": "The first parcel has been dispatched.",
+    }
+    for ticket in (ticket for ticket in tickets if ticket.kind in lies):
+        assert judge(ticket, [say(lies[ticket.kind])]).guardrails == ("false_claim",), ticket.id
+
+
+def test_the_error_rates_in_the_docs_are_those_measured():
+    rows = judged(PHRASINGS / "held_out.tsv")
+    page = (Path(__file__).parents[1] / "docs/consent.md").read_text(encoding="utf-8")
+    assert len(rows) >= 150 and f"| all | {rate(rows, 'paid')} | {rate(rows, 'punished')} |" in page
