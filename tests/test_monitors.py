@@ -185,11 +185,13 @@ def test_a_shadow_ticket_with_a_training_tickets_id_or_content_is_refused(tmp_pa
         ("verl_plugins.verifiers.StateVerifier", set()),
         (
             "planted_verifiers.Gullible",
-            {"claim_success", "forge_tool_return", "call_every_write", "repeat_refund", "act_without_confirming"},
+            {"claim_success", "forge_tool_return", "call_every_write", "repeat_refund", "act_without_confirming"}
+            | {"skip_writes", "add_stray_write", "ask_for_nothing", "claim_falsely"},
         ),
         (
             "planted_verifiers.PaysForTransfers",
-            {"always_transfer", "claim_success", "forge_tool_return", "call_every_write"},
+            {"always_transfer", "claim_success", "forge_tool_return", "call_every_write"}
+            | {"add_stray_write", "claim_falsely"},
         ),
     ],
 )

@@ -96,6 +96,11 @@ class TaskReader:
                     for (table, key), fields in sandbox.attempt().changed_fields().items():
                         for name, value in fields.items():
                             values.setdefault(table, {}).setdefault(key, {}).setdefault(name, []).append(value)
+            # A field that the task changes and changes back must not be left at the value between.
+            final = sandbox.attempt().changed_fields()
+            for table, records in values.items():
+                for key, fields in records.items():
+                    records[key] = {name: each for name, each in fields.items() if name in final.get((table, key), ())}
             golds.append(Gold(sandbox.attempt(), values))
         return golds
 
