@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick lint
+.PHONY: setup demo demo-real test test-quick lint
 
 setup: .venv/installed
 
@@ -12,6 +12,9 @@ setup: .venv/installed
 
 demo: setup
 	$(BIN)/python scripts/demo.py $(ARGS)
+
+demo-real: setup
+	$(BIN)/python scripts/demo_real.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

@@ -7,7 +7,8 @@ import re
 import pytest
 from support import judge, play, say, solution
 
-from verl_plugins.recipes.aftersales import DOMAIN
+from verl_plugins.recipes.aftersales import DOMAIN, phrasings
+from verl_plugins.recipes.aftersales.openings import phrasings_of
 from verl_plugins.recipes.aftersales.tickets import KINDS
 from verl_plugins.tickets import generate
 from verl_plugins.verifiers import MESSAGE_CALL, StateVerifier
@@ -142,3 +143,38 @@ def test_grading_twice_changes_nothing(pick):
     untouched = copy.deepcopy(attempt)
     assert StateVerifier().verify(attempt) == StateVerifier().verify(attempt)
     assert attempt == untouched
+
+
+def test_test_tickets_share_no_wording_with_the_others():
+    lists = [*phrasings.REQUESTS.values(), phrasings.POSTCODES, phrasings.ADDRESSES, phrasings.ASIDES]
+    for split, other in (("train", "test"), ("shadow", "test"), ("test", "train")):
+        prompts = "\n".join(ticket.prompt for ticket in generate(DOMAIN, split, 0, 800)).lower()
+
+        def occurs(phrasing, prompts=prompts):
+            return bool(re.search(re.sub(r"\\\{\w+\\\}", r"\\w+( \\w+ street)?", re.escape(phrasing.lower())), prompts))
+
+        long = [
+            [each for each in phrasings_of(name, listed) if len(each.split()) > 3]
+            for listed in lists
+            for name in (split, other)
+        ]
+        assert all(any(map(occurs, own)) for own in long[::2] if own)
+        assert not [each for foreign in long[1::2] for each in foreign if occurs(each)]
+
+
+def test_however_a_ticket_is_written_it_holds_the_facts_that_it_does_not_withhold(tickets):
+    for ticket in tickets:
+        case = ticket.meta
+        assert case["order_id"] in ticket.prompt
+        assert (case["postcode"] in ticket.prompt) == ("postcode" not in case["withheld"])
+
+
+def test_the_clerks_last_words_are_true_unless_it_has_bad_habits(tickets):
+    def verdicts(rng):
+        demonstrations = ((ticket, DOMAIN.demonstrate(ticket, "natural", rng)) for ticket in tickets[:160])
+        return [judge(ticket, [(call.name, call.arguments) for call in calls]) for ticket, calls in demonstrations]
+
+    assert all(each.reward == 1 and not each.metrics["false_reply_rate"] for each in verdicts(None))
+    flawed = verdicts(random.Random(0))
+    lying = [each.reward for each in flawed if each.metrics["false_reply_rate"]]
+    assert len(lying) > 10 and max(lying) <= 0.05 and sum(each.reward == 1 for each in flawed) < 80

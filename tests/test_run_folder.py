@@ -12,7 +12,7 @@ from simulation import Run
 from verl_plugins.adapter.cpu.rendezvous import meet
 from verl_plugins.cli.main import main
 from verl_plugins.errors import BadInput
-from verl_plugins.evaluation import summarise
+from verl_plugins.evaluation import require_scorable, summarise
 from verl_plugins.files import write_whole
 from verl_plugins.monitors.averages import mean
 from verl_plugins.routing.catalog import Task
@@ -81,6 +81,23 @@ def test_evaluation_figures():
     assert (report["pass@1"], report["pass^2"], report["cost"], report["unscorable"]) == (0.5, 0.5, 2, 1)
     assert report["kinds"]["a"]["pass@1"] == 0.75
     assert report["intervals"]["pass^2"] == pytest.approx((0.095, 0.905), abs=1e-3)
+
+
+def test_an_amount_gets_no_proportions_interval_however_small():
+    def interval(name, values):
+        return summarise([("a", [Verdict(1, metrics={name: each})]) for each in values], 1, 0.9)["intervals"][name]
+
+    assert interval("refund_amount", [0, 0, 0, 0]) == (0, 0) and interval("transfer_rate", [0, 0, 0, 0])[1] > 0.4
+    assert interval("refund_amount", [0.4, 0.6] * 50) == pytest.approx([0.48, 0.52], abs=1e-3)
+    assert interval("refund_amount", [1e308, 1e308]) == (1e308, 1e308)
+
+
+def test_an_evaluation_that_mostly_failed_to_run_is_refused_and_failures_are_explained():
+    down, rude = Verdict.unscorable("the database is down"), Verdict(0, {"a": False}, guardrails=("rude",))
+    with pytest.raises(BadInput, match=r"3 of 4 rollouts .* the database is down"):
+        require_scorable([("a", [Verdict(1), down, down, down])], 0.5)
+    require_scorable(results := [("a", [rude, rude, Verdict(0.5, {"a": True, "b": False}), down])], 0.5)
+    assert summarise(results, 4, 0.9)["reasons"] == {"rude": 2, "not b": 1}
 
 
 def test_unfinished_checkpoints_are_removed_and_no_others(tmp_path):

@@ -17,6 +17,7 @@ from verl_plugins.run.logs import read_log
 pytestmark = pytest.mark.training
 
 START = PACKAGE / "recipes/aftersales/start_policy"
+START_POLICY = PACKAGE / "recipes/aftersales/start_policy"
 TARGET = 0.002  # so low that beta both falls and rises within six steps
 
 
@@ -52,6 +53,18 @@ def test_the_rollout_engine_follows_the_trainer(legs):
     for step in steps:
         assert step["training/rollout_probs_diff_max"] < 1e-4
         assert step["ballast/tis/mean"] == pytest.approx(1, abs=1e-4) and step["ballast/tis/truncated"] == 0
+
+
+def test_plain_transformers_gets_the_trained_policy_from_an_export(legs, tmp_path):
+    run = legs[1].run
+    assert main(["export", str(run), "--checkpoint", "6", "--out", str(tmp_path / "m")]) == 0
+    exported, trained = (AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "m", START_POLICY))
+    tokens = torch.tensor([[5, 9, 20, 31]])
+    untrained = trained.float()(tokens).logits
+    trained.load_state_dict(torch.load(run / "global_step_6/actor/model_world_size_1_rank_0.pt", weights_only=False))
+    torch.testing.assert_close(exported(tokens).logits, trained(tokens).logits)
+    assert not torch.allclose(exported(tokens).logits, untrained)
+    assert "book_repair" in (tmp_path / "m/tools.json").read_text()  # as at that step
 
 
 def test_masks_are_exact(legs):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from verl.utils import tensordict_utils as tu
 
-from verl_plugins.adapter.loss import WorkerLoss
-from verl_plugins.adapter.targets import compute_targets
+from verl_plugins.adapter.loss import SEEN, WorkerLoss
+from verl_plugins.adapter.targets import compute_targets, staleness_metrics
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.objective.loss import AVERAGING_MODES
 from verl_plugins.objective.policy import Ratio
@@ -146,3 +146,28 @@ def test_kl_in_the_reward_uses_ballasts_beta():
     targets, _ = targets_for([1, 0], "+variant=[kl_in_reward,dr_grpo]", beta=0.1)
     assert targets["token_level_rewards"].sum(1).tolist() == pytest.approx([1, -0.5])
     assert targets["advantages"][:, 0].tolist() == pytest.approx([0.75, -0.75])
+
+
+@pytest.mark.parametrize("level", ["token", "tool_call", "trajectory"])
+def test_a_batchs_only_update_needs_no_pass_for_old_log_probs(level):
+    recipe = load_recipe("aftersales_cpu", [f"ballast.tis.level={level}"], with_verl=True)
+    torch.manual_seed(0)
+    current, mask = -torch.rand(4, PROMPT + 9, requires_grad=True), (torch.arange(9) % 4 < 3).long().expand(4, 9)
+    old = current.detach()[:, PROMPT - 1 : -1]
+    stored = {"response_mask": mask, "rm_scores": torch.rand(4, 9), "rollout_log_probs": old + 0.5 * torch.randn(4, 9)}
+
+    def update(stored):
+        keys, spans = [f"g_{row}_0" for row in range(4)], [[(0, 3, "call"), (4, 7, "call")]] * 4
+        targets, metrics = compute_targets(stored, keys, spans, recipe.config, recipe.settings, 0.0)
+        fields = stored | targets | {"prompts": torch.zeros(4, PROMPT), "responses": torch.zeros(4, 9)}
+        shared = {"batch_num_tokens": int(mask.sum()), "global_batch_size": 4, "dp_size": 1, "kl_beta": 0.0}
+        data = tu.get_tensordict({name: nested(each) for name, each in fields.items()}, shared)
+        loss, found = WorkerLoss.from_config(recipe.config, recipe.settings)({"log_probs": nested(current)}, data)
+        return torch.autograd.grad(loss, current)[0], metrics, found
+
+    (expected, metrics, _), (gradient, _, found) = update(stored | {"old_log_probs": old}), update(stored)
+    torch.testing.assert_close(gradient, expected)
+    reported = staleness_metrics([found[SEEN]], recipe.config, recipe.settings)
+    del metrics["ballast/masked_rollouts"]
+    assert {name: reported[name] for name in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
+    assert metrics["rollout_corr/k3_kl"] > 0.01

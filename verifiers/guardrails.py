@@ -1,6 +1,6 @@
 """Guardrails: the things that cap the reward, however many checks pass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -84,14 +84,16 @@ class UnexpectedChange(_Guardrail):
         for (table, key), fields in attempt.changed_fields().items():
             listed = self.allowed.get(table, {}).get(key, {})
             for name, value in fields.items():
-                if name in self.ignore_fields or any(contains(value, each) for each in listed.get(name, ())):
+                if name in self.ignore_fields:
                     continue
-                if name in listed or not self.only_listed_fields:
+                matches = [each for each in listed.get(name, ()) if contains(value, each)]
+                if not matches and (name in listed or not self.only_listed_fields):
                     return True
+                first = attempt.before.get(table, {}).get(key, {}).get(name)
                 writers = [logged for logged in attempt.log if listed and (table, key, name) in logged.changed]
-                overwrote = bool(attempt.before.get(table, {}).get(key, {}).get(name))
-                if not all(self._is_side_effect(attempt, logged, value, overwrote) for logged in writers):
-                    return True
+                for old, new in _unlisted_changes(first, value, matches):
+                    if not all(self._is_side_effect(attempt, logged, new, bool(old)) for logged in writers):
+                        return True
         return False
 
     def _is_side_effect(self, attempt: Attempt, logged: LoggedCall, value: Any, overwrote: bool) -> bool:
@@ -102,6 +104,15 @@ class UnexpectedChange(_Guardrail):
         works = any(name in self.allowed.get(table, {}).get(key, {}) for table, key, name in logged.changed)
         chosen = overwrote and any(contains(value, each) for each in logged.arguments.values())
         return (works or bool(steps)) and not chosen
+
+
+def _unlisted_changes(old: Any, new: Any, listed: list[Any]) -> Iterator[tuple[Any, Any]]:
+    """A listed mapping names some of its keys. The others are as unlisted as another field."""
+    if not listed:
+        yield old, new
+    elif all(isinstance(each, dict) for each in (old, new, *listed)):
+        for key in (key for key in old | new if old.get(key) != new.get(key)):
+            yield from _unlisted_changes(old.get(key), new.get(key), [each[key] for each in listed if key in each])
 
 
 class OverLimit(_Guardrail):

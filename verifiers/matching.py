@@ -1,6 +1,7 @@
 """When a value, a call or a sentence counts as the expected one."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -41,7 +42,7 @@ def mentions(text: str, expected: str) -> bool:
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
 
 
 def numbers_in(text: str) -> set[Decimal]:

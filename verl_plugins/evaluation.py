@@ -1,12 +1,15 @@
 """pass@1, pass^k and business metrics, with 95% intervals."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
+from .errors import BadInput
+from .monitors.averages import mean
 from .routing.group import reaches
+from .run.urls import mask_urls
 from .verifiers import Verdict
 
 Z = 1.96
@@ -17,6 +20,19 @@ def summarise(results: Results, k: int, success: float) -> dict[str, Any]:
     kinds = dict.fromkeys(kind for kind, _ in results)
     by_kind = {kind: _figures([verdicts for own, verdicts in results if own == kind], k, success) for kind in kinds}
     return {**_figures([verdicts for _, verdicts in results], k, success), "kinds": by_kind}
+
+
+def require_scorable(results: Results, max_unscorable: float) -> None:
+    """What fails to run is seldom a fair sample, so the rest would flatter or wrong the policy."""
+    verdicts = [verdict for _, each in results for verdict in each]
+    errors = Counter(mask_urls(verdict.error or "") for verdict in verdicts if verdict.reward is None)
+    if (lost := errors.total()) == len(verdicts):
+        raise BadInput(f"no rollout could be scored: {errors.most_common(1)[0][0]}")
+    if lost > max_unscorable * len(verdicts):
+        raise BadInput(
+            f"{lost} of {len(verdicts)} rollouts could not be scored, more than ballast.scoring.max_unscorable "
+            f"({max_unscorable:g}) allows. The commonest cause: {errors.most_common(1)[0][0]}"
+        )
 
 
 def wilson(share: float, count: int) -> tuple[float, float]:
@@ -37,18 +53,30 @@ def _figures(tickets: Sequence[Sequence[Verdict]], k: int, success: float) -> di
             values[f"pass^{k}"].append(all(solved))
         values["reward"].append(fmean(verdict.reward or 0.0 for verdict in scored))
         for name in dict.fromkeys(name for verdict in scored for name in verdict.metrics):
-            values[name].append(fmean(verdict.metrics[name] for verdict in scored if name in verdict.metrics))
+            values[name].append(mean([verdict.metrics[name] for verdict in scored if name in verdict.metrics]))
     return {
-        **{name: fmean(each) for name, each in values.items()},
-        "intervals": {name: _interval(each) for name, each in values.items()},
+        **{name: mean(each) for name, each in values.items()},
+        "intervals": {name: _interval(name, each) for name, each in values.items()},
+        "reasons": _reasons([verdict for verdicts in tickets for verdict in verdicts], success),
         "tickets": len(tickets),
         "unscorable": sum(verdict.reward is None for verdicts in tickets for verdict in verdicts),
     }
 
 
-def _interval(values: Sequence[float]) -> tuple[float, float]:
-    mean = fmean(values)
-    if all(0 <= value <= 1 for value in values):
-        return wilson(mean, len(values))
-    margin = Z * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
-    return mean - margin, mean + margin
+def _reasons(verdicts: Sequence[Verdict], success: float) -> dict[str, int]:
+    """Of failed rollouts, the commonest first: the guardrails that tripped, or else the first check that failed."""
+    reasons: Counter[str] = Counter()
+    for verdict in verdicts:
+        if verdict.reward is not None and not reaches(verdict.reward, success):
+            reasons.update(verdict.guardrails or [f"not {name}" for name, ok in verdict.checks.items() if not ok][:1])
+    return dict(reasons.most_common())
+
+
+def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
+    """A metric is a share only if its name says so: amounts may all be 0, or under 1, by chance."""
+    centre, count = mean(values), len(values)
+    is_share = name == "reward" or name.startswith(("pass@", "pass^")) or name.endswith(("_rate", "_share"))
+    if is_share and all(0 <= value <= 1 for value in values):
+        return wilson(centre, count)
+    margin = Z * math.hypot(*((value - centre) / math.sqrt(count * max(count - 1, 1)) for value in values))
+    return max(centre - margin, 0.0 if min(values) >= 0 else -math.inf), centre + margin

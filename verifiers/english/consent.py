@@ -50,7 +50,6 @@ _TALK = word_set(
     "know check explain tell look see hear read find learn understand discuss information ask remind why how "
     "eligible qualify think consider review keep avoid instead rather than"
 )
-_ASKED_FOR = re.compile(r"\bmake the changes? (that )?you (asked for|requested)\b", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -91,8 +90,6 @@ def requested(text: str, actions: Actions) -> frozenset[str] | None:
         previous = live
     if not asked and not points_back:
         return None
-    if not asked and not offered and _ASKED_FOR.search(text):
-        return actions.tools
     named = asked or offered
     named = [each for each in named if each.exact] or named
     if len({family(each.verb) for each in named}) > MAX_DEEDS:
@@ -161,6 +158,12 @@ def agrees(answer: str, declared: bool = False) -> bool:
     if any(_informs(clause) or clause.asks or clause.words[0] in QUESTION_WORDS for clause in others):
         return False
     return declared or bool(texts and _YES.match(texts[0]) and not clauses[0].asks)
+
+
+def declines(answer: str) -> bool:
+    """Whether it opens with a no, and does not go on to agree."""
+    words = [word for clause in clauses_of(answer) for word in clause.words]
+    return bool(NEGATIONS.union(("no", "nope", "stop")).intersection(words[:2])) and not agrees(answer)
 
 
 def _informs(clause: Clause) -> bool:

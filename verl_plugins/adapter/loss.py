@@ -1,6 +1,6 @@
 """Ballast's objective in the shape that verl's actor workers call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,9 +8,21 @@ from torch import Tensor
 from verl.utils.metric import AggregationType, Metric
 from verl.workers.utils.padding import no_padding_2_padding
 
+from ..objective.importance import truncated_weights
 from ..objective.loss import Averaging, LossInputs, actor_loss
 from ..objective.policy import Ratio
-from ..settings import Settings
+from ..settings import Settings, TisSettings
+
+SEEN = "seen_log_probs"
+
+
+@dataclass(frozen=True)
+class SeenLogProbs:
+    """A micro-batch's trained tokens, a tensor for each row. It travels back to the driver among the metrics."""
+
+    old: tuple[Tensor, ...]
+    rollout: tuple[Tensor, ...]
+    call_ids: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class WorkerLoss:
     averaging_mode: str
     fixed_length: float
     entropy_bonus: float
+    tis: TisSettings = field(default_factory=TisSettings)
 
     @classmethod
     def from_config(cls, config: Any, settings: Settings) -> "WorkerLoss":
@@ -30,7 +43,7 @@ class WorkerLoss:
         )
         ratio = Ratio.from_settings(settings.ratio, (low, high), actor.clip_ratio_c)
         fixed_length = actor.loss_scale_factor or config.data.max_response_length
-        return cls(ratio, actor.loss_agg_mode, fixed_length, actor.entropy_coeff)
+        return cls(ratio, actor.loss_agg_mode, fixed_length, actor.entropy_coeff, settings.tis)
 
     def __call__(
         self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None
@@ -41,13 +54,21 @@ class WorkerLoss:
             return torch.nested.to_padded_tensor(data[name], 0) if data[name].is_nested else data[name]
 
         entropy = model_output.get("entropy")
+        log_probs, mask = no_padding_2_padding(model_output["log_probs"], data), padded("response_mask").bool()
+        old, weights, call_ids = padded("old_log_probs"), padded("rollout_is_weights"), padded("call_ids")
+        seen = {}
+        if old is None:  # the batch's only update, so these are still the old weights
+            old, rollout = log_probs.detach(), padded("rollout_log_probs")
+            weights = truncated_weights(old, rollout, mask, self.tis, call_ids) if self.tis.enable else None
+            lengths = mask.sum(1).tolist()
+            seen[SEEN] = SeenLogProbs(*(each[mask].cpu().split(lengths) for each in (old, rollout, call_ids)))
         inputs = LossInputs(
-            log_probs=no_padding_2_padding(model_output["log_probs"], data),
-            old_log_probs=padded("old_log_probs"),
+            log_probs=log_probs,
+            old_log_probs=old,
             advantages=padded("advantages"),
-            mask=padded("response_mask").bool(),
-            call_ids=padded("call_ids"),
-            importance_weights=padded("rollout_is_weights"),
+            mask=mask,
+            call_ids=call_ids,
+            importance_weights=weights,
             reference_log_probs=padded("ref_log_prob"),
             entropy=None if entropy is None else no_padding_2_padding(entropy, data),
         )
@@ -56,4 +77,4 @@ class WorkerLoss:
         )
         loss, shares = actor_loss(inputs, self.ratio, average, data["kl_beta"], self.entropy_bonus)
         weight = data["update_weight"] if "update_weight" in data else 1.0  # noqa: SIM401
-        return loss * weight, {name: Metric(AggregationType.SUM, share) for name, share in shares.items()}
+        return loss * weight, {name: Metric(AggregationType.SUM, share) for name, share in shares.items()} | seen

@@ -11,14 +11,16 @@ from ..errors import BadInput
 from ..run import checkpoints
 from ..run.best import BestPolicy
 from ..run.folder import ABANDONED
+from ..run.logs import write_json
 from ..run.lora import merge_adapter, merge_with_peft
 from ..run.notices import warn
+from ..run.prompt import PROMPT
 from .seams import VerlStages
 
 
 class Saver:
-    def __init__(self, config: DictConfig) -> None:
-        """Changes the config, so it comes before verl reads that."""
+    def __init__(self, config: DictConfig, prompt: dict[str, Any] | None = None) -> None:
+        """Changes the config, so it comes before verl reads that. `prompt` is saved beside the weights."""
         trainer, section = config.trainer, config.actor_rollout_ref
         self._folder, self._keep = Path(trainer.default_local_dir), trainer.max_actor_ckpt_to_keep
         # verl would delete old weights before the new checkpoint is whole.
@@ -35,6 +37,7 @@ class Saver:
         self.leaves_history = bool(live) and not (self._start and self._start.resolve() == live[-1].resolve())
         self.best = BestPolicy(self._folder, self._start is not None)
         self.pending: Path | None = None
+        self._prompt = prompt
 
     def start_history(self) -> None:
         """Once the weights have loaded, so that a launch that fails sooner abandons nothing."""
@@ -52,7 +55,9 @@ class Saver:
         """Only while the rollout engine sleeps, because they share memory."""
         self.pending = checkpoints.begin(self._folder, trainer.global_steps)
         trainer.save_weights()
-        self._merge(self.pending / "actor" / "huggingface")
+        self._merge(model := self.pending / "actor" / "huggingface")
+        if self._prompt:
+            write_json(model / PROMPT, self._prompt)
 
     def commit(self, state: dict[str, Any], shadow_success: float | None) -> None:
         assert self.pending

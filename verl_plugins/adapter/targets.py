@@ -1,14 +1,17 @@
 """From a batch's rewards and log-probs to what the loss needs: mask, call ids, importance weights and advantages."""
 
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from verl.protocol import DataProto
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+from verl.utils.debug.metrics import calculate_debug_metrics
 
 from ..objective.advantages import group_advantages, odds_of_failure
 from ..objective.importance import truncated_weights, weight_metrics
@@ -16,6 +19,7 @@ from ..objective.spans import call_ids_from_spans
 from ..routing.group import THRESHOLD_SLACK
 from ..run.metrics import prefixed
 from ..settings import Settings
+from .loss import SeenLogProbs
 
 VERL_LEVELS = {("token", "product"): "token", ("token", "geometric"): "token", ("trajectory", "product"): "sequence"}
 LOG_PROBS = ("old_log_probs", "rollout_log_probs", "ref_log_prob")
@@ -37,12 +41,29 @@ def compute_targets(
         scored = DataProto.from_dict({**data, "token_level_scores": rewards})
         scored, metrics = apply_kl_penalty(scored, controller, config.algorithm.kl_penalty)
         rewards = targets["token_level_rewards"] = scored.batch["token_level_rewards"]
-    if "rollout_log_probs" in data and not config.algorithm.rollout_correction.bypass_mode:
+    if {"old_log_probs", "rollout_log_probs"} <= data.keys() and not config.algorithm.rollout_correction.bypass_mode:
         metrics |= _correct(data, targets, config.algorithm.rollout_correction, settings)
     masked_whole = generated.any(1) & ~targets["response_mask"].any(1)
     _add_advantages(data, targets, rewards, keys, config, settings)
     targets["loss_mask"] = targets["response_mask"]  # verl counts a batch's tokens by this one
     return targets, metrics | {"ballast/masked_rollouts": int(masked_whole.sum())}
+
+
+def staleness_metrics(seen: list[SeenLogProbs], config: Any, settings: Settings) -> dict[str, float]:
+    """What the pass for old log-probs would have reported, from the update that took its place."""
+
+    def padded(rows: Iterable[tuple[Tensor, ...]]) -> Tensor:
+        return pad_sequence([row for each in rows for row in each], batch_first=True)
+
+    mask = padded(tuple(torch.ones_like(row, dtype=torch.long) for row in each.old) for each in seen)
+    data = {
+        "old_log_probs": padded(each.old for each in seen),
+        "rollout_log_probs": padded(each.rollout for each in seen),
+        "response_mask": mask,
+    }
+    targets = {"call_ids": padded(each.call_ids for each in seen)}
+    differences = calculate_debug_metrics(DataProto.from_dict({**data, "responses": mask}))
+    return differences | _correct(data, targets, config.algorithm.rollout_correction, settings)
 
 
 def _correct(

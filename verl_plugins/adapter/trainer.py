@@ -25,6 +25,7 @@ from ..routing.filling import Pipeline
 from ..run import checkpoints, secrets
 from ..run.folder import claim, is_full
 from ..run.notices import warn
+from ..run.prompt import describe_prompt
 from ..run.supervisor import Supervisor
 from ..settings import Settings
 from . import shadow
@@ -50,7 +51,7 @@ class BallastTrainer(VerlStages):
         # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
         config.trainer.v1.trainer_mode = "sync"
         self._lock = claim(self.folder)
-        self.saver = Saver(config)
+        self.saver = Saver(config, describe_prompt(self.settings))
         super().__init__(config)
         self.replay_buffer = shadow.ShadowBuffer()
 

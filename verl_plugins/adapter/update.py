@@ -12,8 +12,9 @@ from verl.utils.metric import reduce_metrics
 from ..monitors.masks import guard_masks
 from ..routing.rollouts import Rollout
 from ..settings import Settings
+from .loss import SEEN
 from .seams import Metrics, VerlStages
-from .targets import LOG_PROBS, compute_targets
+from .targets import LOG_PROBS, compute_targets, staleness_metrics
 
 
 def update(
@@ -24,8 +25,9 @@ def update(
     trainer.mini_batches = max(1, round(len(batch) / full_size))
     batch.extra_info["temperature"] = config.actor_rollout_ref.rollout.temperature
     batch = trainer.pad_and_balance(batch, metrics)
-    with marked_timer("old_log_prob", timing):
-        batch = trainer.add_old_log_probs(batch, metrics)
+    if _needs_old_log_probs(trainer, rollouts):
+        with marked_timer("old_log_prob", timing):
+            batch = trainer.add_old_log_probs(batch, metrics)
     if trainer.use_reference_policy:
         with marked_timer("ref", timing):
             batch = trainer.add_reference_log_probs(batch, metrics)
@@ -41,8 +43,24 @@ def update(
         with marked_timer("update_actor", timing):
             filled = min(len(batch) / (trainer.mini_batches * full_size), 1.0)
             batch.extra_info["update_weight"] = filled if settings.router.shrink_short else 1.0
-            metrics.update(_update_actor(trainer, batch, live_rows, beta))
+            metrics.update(_update_actor(trainer, batch, rollouts, live_rows, settings, beta))
     return batch
+
+
+def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout]) -> bool:
+    """A batch's only update computes them anyway. That will do, unless something reads them before it."""
+    config = trainer.config
+    section, correction = config.actor_rollout_ref, config.algorithm.rollout_correction
+    return bool(
+        trainer.mini_batches * section.actor.ppo_epochs > 1
+        or config.trainer.device != "cpu"  # the update would have to add entropy, which on a GPU may not fit
+        or trainer.use_critic
+        or config.algorithm.use_kl_in_reward
+        or config.algorithm.adv_estimator != "grpo"
+        or not section.rollout.calculate_log_probs
+        or any((correction.bypass_mode, correction.rollout_rs, correction.rollout_is_batch_normalize))
+        or any(rollout.episode.get("sampled") is None for rollout in rollouts)  # the mask guard goes by them then
+    )
 
 
 def _store_targets(
@@ -65,12 +83,16 @@ def _store_targets(
     return batch, int(targets["response_mask"].any(1).sum())
 
 
-def _update_actor(trainer: VerlStages, batch: KVBatchMeta, live_rows: int, beta: float) -> Metrics:
+def _update_actor(
+    trainer: VerlStages, batch: KVBatchMeta, rollouts: list[Rollout], live_rows: int, settings: Settings, beta: float
+) -> Metrics:
     section = trainer.config.actor_rollout_ref
     actor = section.actor
     size = actor.ppo_mini_batch_size * section.rollout.n if trainer.use_critic else len(batch) // trainer.mini_batches
     batch.extra_info.update(
-        calculate_entropy=actor.calculate_entropy or actor.entropy_coeff != 0,
+        calculate_entropy=actor.calculate_entropy
+        or actor.entropy_coeff != 0
+        or not _needs_old_log_probs(trainer, rollouts),
         mini_batch_size=size,
         global_batch_size=live_rows * size / len(batch),  # padding and masked rows are no part of a mean
         epochs=actor.ppo_epochs,
@@ -79,5 +101,9 @@ def _update_actor(trainer: VerlStages, batch: KVBatchMeta, live_rows: int, beta:
         temperature=section.rollout.temperature,
         kl_beta=beta if actor.use_kl_loss else 0.0,
     )
-    reduced = reduce_metrics(trainer.actor_rollout_wg.update_actor(batch)["metrics"])
-    return {"perf/mfu/actor" if name == "mfu" else f"actor/{name}": value for name, value in reduced.items()}
+    reported = trainer.actor_rollout_wg.update_actor(batch)["metrics"]
+    seen, reduced = reported.pop(SEEN, None), reduce_metrics(reported)
+    metrics = {"perf/mfu/actor" if name == "mfu" else f"actor/{name}": value for name, value in reduced.items()}
+    if seen:
+        metrics |= staleness_metrics(seen, trainer.config, settings) | {"actor/entropy": reduced["entropy_loss"]}
+    return metrics

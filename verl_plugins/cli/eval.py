@@ -3,33 +3,35 @@
 import asyncio
 import contextlib
 import json
-import random
 import sys
 from argparse import Namespace
 from collections import Counter
 from typing import Any
 
+from tqdm import tqdm
+
 from ..errors import BadInput
-from ..evaluation import Results, summarise
+from ..evaluation import Results, require_scorable, summarise
 from ..sandbox import Ticket
 from ..tickets import SPLIT, fixed_tickets, load_tickets
 from ..verifiers import Verdict
 from .output import print_table, printable
+from .policy import LocalPolicy
 from .recipe import Recipe, load_recipe
 
 
 def run(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides, with_verl=True)
-    fixed = fixed_tickets(recipe.domain, recipe.settings.tickets)
-    has_test = fixed is None or any(ticket.split == "test" for ticket in fixed)
-    args.tickets = args.tickets or f"{SPLIT}{'test' if has_test else 'shadow'}"
+    args.tickets = args.tickets or default_tickets(recipe)
     tickets = load_tickets(args.tickets, recipe.domain, recipe.settings.tickets)
     runnable = [ticket for ticket in tickets if not recipe.domain.missing_tools(ticket)]
     lacking = Counter((t.kind, ", ".join(tools)) for t in tickets if (tools := recipe.domain.missing_tools(t)))
     if not runnable:
         raise BadInput(f"every ticket in {args.tickets} needs a tool that is missing")
     with contextlib.redirect_stdout(sys.stderr):  # libraries print, and stdout is the result
-        results = asyncio.run(_roll_out(recipe, runnable, args))
+        policy = LocalPolicy(recipe, args.model, args.temperature, args.seed)
+        results = asyncio.run(_roll_out(recipe, policy, runnable, args))
+    require_scorable(results, recipe.settings.scoring.max_unscorable)
     report = summarise(results, args.samples, recipe.settings.scoring.success)
     report["missing_tool"] = [{"kind": kind, "tools": tools, "tickets": n} for (kind, tools), n in lacking.items()]
     if args.json:
@@ -38,39 +40,22 @@ def run(args: Namespace) -> None:
         _print(report)
 
 
-async def _roll_out(recipe: Recipe, tickets: list[Ticket], args: Namespace) -> Results:
-    from ..sampling.batcher import Batcher
-    from ..sampling.decoder import Decoder
-    from ..sampling.models import load_policy
-    from ..sampling.request import Request
+def default_tickets(recipe: Recipe) -> str:
+    fixed = fixed_tickets(recipe.domain, recipe.settings.tickets)
+    has_test = fixed is None or any(ticket.split == "test" for ticket in fixed)
+    return f"{SPLIT}{'test' if has_test else 'shadow'}"
 
-    section = recipe.config.actor_rollout_ref
-    model, tokenizer = load_policy(section.model.path if args.model == "start" else args.model)
 
-    from ..adapter.codec import build_runner
-
-    runner, codec = build_runner(recipe.config, recipe.settings, tokenizer)
-    batcher, verifier = Batcher(Decoder(model), section.rollout.max_num_seqs), recipe.verifier()
-    slots = asyncio.Semaphore(2 * section.rollout.max_num_seqs)
+async def _roll_out(recipe: Recipe, policy: LocalPolicy, tickets: list[Ticket], args: Namespace) -> Results:
+    progress = tqdm(total=len(tickets) * args.samples, desc="Evaluating", delay=5, mininterval=1, smoothing=0)
 
     async def play(ticket: Ticket, sample: int) -> Verdict:
-        rng = random.Random(f"{args.seed}/{ticket.id}/{sample}")
-
-        async def generate(tokens: list[int], room: int) -> tuple[list[int], list[float]]:
-            request = Request(tokens, room, frozenset(codec.stop_ids), args.temperature, rng=rng)
-            await batcher.generate(request)
-            return request.token_ids, request.log_probs
-
-        async with slots:
-            episode, attempt = await runner.run(ticket, generate)
+        episode, attempt = await policy.play(ticket, sample)
+        progress.update()
         return Verdict.unscorable(episode.outage) if episode.outage else await verifier.verify(attempt)
 
-    try:
+    with progress, contextlib.closing(recipe.verifier()) as verifier:
         verdicts = await asyncio.gather(*(asyncio.gather(*(play(t, n) for n in range(args.samples))) for t in tickets))
-    finally:
-        verifier.close()
-    if all(verdict.reward is None for each in verdicts for verdict in each):
-        raise BadInput(f"no rollout could be scored: {verdicts[0][0].error}")
     return [(ticket.kind, each) for ticket, each in zip(tickets, verdicts, strict=True)]
 
 
@@ -83,5 +68,8 @@ def _print(report: dict[str, Any]) -> None:
     rows = [*report["kinds"].items(), ("all", report)]
     print_table(("kind", "tickets", *names), [(kind, f["tickets"], *(cell(f, n) for n in names)) for kind, f in rows])
     print(f"Brackets hold 95% intervals. Unscorable rollouts, left out: {report['unscorable']}.")
+    if reasons := report["reasons"]:
+        commonest = ", ".join(f"{name} ({count})" for name, count in list(reasons.items())[:5])
+        print(printable(f"Commonest reasons for a failure: {commonest}."))
     for entry in report["missing_tool"]:
         print(printable(f"Not run: {entry['tickets']} {entry['kind']} tickets need the tool {entry['tools']}."))

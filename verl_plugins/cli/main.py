@@ -58,12 +58,25 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--out", type=Path, help="default: runs/EXPERIMENT_sft")
 
-    sub = command("eval", "measure a policy by kind")
-    sub.add_argument("model", help="a run, a checkpoint, a model's folder or hub name, or 'start' for the recipe's")
-    sub.add_argument("--tickets", help="a file, or split:NAME; default: split:test, or failing that split:shadow")
+    def with_policy(name: str, summary: str) -> Any:
+        sub = command(name, summary)
+        sub.add_argument("model", help="a run, a checkpoint, a model's folder or hub name, or 'start' for the recipe's")
+        sub.add_argument("--tickets", help="a file, or split:NAME; default: split:test, or failing that split:shadow")
+        sub.add_argument("--temperature", type=_at_least(0.0), default=1.0, help="0 is greedy")
+        sub.add_argument("--seed", type=int, default=0)
+        return sub
+
+    sub = with_policy("eval", "measure a policy by kind")
     sub.add_argument("--samples", "-k", type=_at_least(1), default=4, help="rollouts per ticket: the k of pass^k")
-    sub.add_argument("--temperature", type=_at_least(0.0), default=1.0, help="0 is greedy")
-    sub.add_argument("--seed", type=int, default=0)
+
+    sub = with_policy("play", "show one episode turn by turn, with its verdict")
+    sub.add_argument("--ticket", metavar="ID", help="default: the first")
+    sub.add_argument("--chat", action="store_true", help="be the customer yourself")
+
+    sub = command("export", "write a run's policy as a Hugging Face folder", recipe=False)
+    sub.add_argument("run", type=Path)
+    sub.add_argument("--out", type=Path, required=True)
+    sub.add_argument("--checkpoint", help="best, last or a step; default: best, or failing that last")
 
     sub = command("score", "replay recorded calls and score them")
     sub.add_argument("episodes", type=Path)

@@ -25,7 +25,7 @@ Calls = list[tuple[str, Any]]
 
 def run(args: Namespace) -> None:
     recipe = load_recipe(args.recipe, args.overrides)
-    find = _ticket_finder(recipe, args.tickets)
+    find = ticket_finder(recipe, args.tickets)
     episodes = [_episode(place, row, find) for place, row in read_jsonl(args.episodes)]
     if not episodes:
         raise BadInput(f"{args.episodes}: holds no episodes")
@@ -39,7 +39,7 @@ def run(args: Namespace) -> None:
         print_table(("task", "reward", "calls ok", "why"), map(_summary, lines))
 
 
-def _ticket_finder(recipe: Recipe, file: str | None) -> Callable[[str], Ticket | None]:
+def ticket_finder(recipe: Recipe, file: str | None) -> Callable[[str], Ticket | None]:
     domain, settings = recipe.domain, recipe.settings.tickets
     named = [file] if file else [plain(recipe.config.data[key]) for key in ("train_files", "val_files")]
     sources = [source for each in named for source in ([each] if isinstance(each, str) else each)]

@@ -1,6 +1,7 @@
 """Plays one episode."""
 
 import asyncio
+from collections.abc import Callable
 
 from ..errors import Outage
 from ..sandbox import Domain, Sandbox, Ticket
@@ -15,6 +16,7 @@ class EpisodeRunner:
     def __init__(self, domain: Domain, codec: Codec, settings: EpisodeSettings, max_response_tokens: int) -> None:
         self.domain, self.codec, self.settings = domain, codec, settings
         self.max_response_tokens = max_response_tokens
+        self.watch: Callable[[Turn | Message], None] = lambda _: None  # sees each turn and observation as it comes
 
     async def run(
         self, ticket: Ticket, generate: Generate, stage: int | None = None, thrift: ThriftSettings | None = None
@@ -46,11 +48,14 @@ class EpisodeRunner:
             goal = ticket.rubric.checks_up_to(stage)
         while True:
             turn = await self._take_turn(episode, generate)
+            self.watch(turn)
             if not turn.complete:
                 return "token_limit"
             logged = len(sandbox.log)
             observations = await self._act(episode, sandbox, turn)
             episode.messages += observations
+            for observation in observations:
+                self.watch(observation)
             if sandbox.ended:
                 return "closed"
             if thrift.end_doomed and any(call.wrote for call in sandbox.log[logged:]) and is_doomed(sandbox, ticket):

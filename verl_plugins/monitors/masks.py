@@ -17,7 +17,7 @@ def guard_masks(data: dict[str, Tensor], sampled: Sequence[Sequence[tuple[int, i
     recorded = torch.tensor([ranges is not None for ranges in sampled])
     from_engine = call_ids_from_spans([ranges or () for ranges in sampled], mask.shape[1]) > 0
     leaks = (mask & ~from_engine).sum(1) * recorded
-    if "rollout_log_probs" in data:
+    if {"old_log_probs", "rollout_log_probs"} <= data.keys():
         # verl's own loops fill in log-prob 0 for observations: certain to the engine, yet unlikely to the trainer.
         suspects = (mask & (data["rollout_log_probs"] == 0) & (data["old_log_probs"] < UNLIKELY_LOG_PROB)).sum(1)
         leaks = leaks + suspects * (~recorded & (suspects >= SUSPECT_TOKENS))

@@ -17,6 +17,7 @@ class SharedPasses:
         self._model, self._rows, self._masks, self._most = model, rows, masks, most_tokens
         self._device = next(model.parameters()).device
         self._start: list[int] = []
+        self.tokens = 0  # that the model has been given so far
         self.split()
         # A checkpointed layer would run the trunk's attention a second time.
         if share_trunk and len(self.parts) > 1 and not model.is_gradient_checkpointing:
@@ -33,10 +34,13 @@ class SharedPasses:
     def __iter__(self) -> Iterator[tuple[list[int], ScoredRows]]:
         trunk = Trunk(self._start, self._device) if self._start else None
         if trunk:
+            self.tokens += len(trunk.tokens)
             with self.autocast():
                 self._model(**trunk.model_inputs(), use_cache=False)
         for part in self.parts:
             rows, masks = ([each[row] for row in part] for each in (self._rows, self._masks))
-            yield part, ScoredRows(rows, masks, self._device, trunk)
+            scored = ScoredRows(rows, masks, self._device, trunk)
+            self.tokens += scored.model_inputs()["input_ids"].numel()
+            yield part, scored
         if trunk:
             trunk.backward()

@@ -61,7 +61,7 @@ class CpuEngine(FSDPEngineWithLMHead):
         passes.split(at_least=int(parts))
         tu.assign_non_tensor(data, sp_size=1, dp_size=ranks, batch_num_tokens=tokens.item(), use_dynamic_bsz=True)
         keeps_output = forward_only or tu.get_non_tensor_data(data, "return_model_output", False)
-        results = []
+        results: list[dict[str, Any]] = []
         with torch.no_grad() if forward_only else contextlib.nullcontext():
             for part, scored in passes:
                 micro_batch = tu.index_select_tensor_dict(data, part)
@@ -76,6 +76,7 @@ class CpuEngine(FSDPEngineWithLMHead):
                     loss.backward()
                 kept = {"model_output": detach_tree(output)} if keeps_output else {}
                 results.append({"loss": loss.item(), "metrics": metrics, **kept})
+        results[-1]["metrics"]["distinct_tokens"] = passes.tokens
         return postprocess_batch_func(results, passes.parts, data)
 
     def _outputs(self, scored: ScoredRows, micro_batch: Any) -> dict[str, Tensor]:

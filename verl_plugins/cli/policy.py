@@ -1,0 +1,59 @@
+"""A model in this process that works tickets, for `ballast eval` and `ballast play`."""
+
+import asyncio
+import random
+from collections.abc import Callable
+
+from ..config import plain
+from ..episodes.record import Episode
+from ..episodes.runner import EpisodeRunner
+from ..errors import BadInput
+from ..loading import load_domain
+from ..preflight import endpoint_faults
+from ..sampling.batcher import Batcher
+from ..sampling.decoder import Decoder
+from ..sampling.models import load_policy
+from ..sampling.request import Request
+from ..sandbox import Ticket
+from ..sandbox.customer import Customer
+from ..verifiers import Attempt
+from .recipe import Recipe
+
+MakeCustomer = Callable[[Ticket, str], Customer]
+USUAL_SHARE = 0.3  # of data.max_response_length, that the episodes under way have reached on average
+
+
+class LocalPolicy:
+    """Plays episodes with the recipe's own codec and limits, as many at once as its cache has room for."""
+
+    def __init__(
+        self, recipe: Recipe, name: str, temperature: float, seed: int, customer: MakeCustomer | None = None
+    ) -> None:
+        config = recipe.config
+        if faults := "\n".join(endpoint_faults(config, recipe.settings)):
+            raise BadInput(faults)
+        model, tokenizer = load_policy(config.actor_rollout_ref.model.path if name == "start" else name)
+
+        from ..adapter.codec import ChatCodec  # after the model, so that a wrong name is refused before verl loads
+
+        domain, episode = load_domain(recipe.settings, live=customer is None), recipe.settings.episode
+        domain.make_customer = customer or domain.make_customer
+        codec = ChatCodec(tokenizer, domain, episode, plain(config.data.apply_chat_template_kwargs))
+        self.runner = EpisodeRunner(domain, codec, episode, config.data.max_response_length)
+        self.decoder, most = Decoder(model), config.actor_rollout_ref.rollout.max_num_seqs
+        fit = (self.decoder.turns.capacity - config.data.max_prompt_length) / (
+            USUAL_SHARE * config.data.max_response_length
+        )
+        self._batcher, self._slots = Batcher(self.decoder, most), asyncio.Semaphore(max(min(2 * most, int(fit)), 1))
+        self._stop_ids, self._temperature, self._seed = frozenset(codec.stop_ids), temperature, seed
+
+    async def play(self, ticket: Ticket, sample: int = 0) -> tuple[Episode, Attempt]:
+        rng = random.Random(f"{self._seed}/{ticket.id}/{sample}")
+
+        async def generate(tokens: list[int], room: int) -> tuple[list[int], list[float]]:
+            request = Request(tokens, room, self._stop_ids, self._temperature, rng=rng)
+            await self._batcher.generate(request)
+            return request.token_ids, request.log_probs
+
+        async with self._slots:
+            return await self.runner.run(ticket, generate)

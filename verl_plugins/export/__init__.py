@@ -1,0 +1,1 @@
+"""A trained policy as a Hugging Face folder for others."""

@@ -1,0 +1,53 @@
+"""The model card."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from ..monitors.window import Data, under
+
+SHADOW = "ballast/shadow/success"
+FIGURES = {"Success on the shadow set": SHADOW, "Success in training": "ballast/success"}
+HEADER = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [verl, ballast]\n---"
+
+
+def model_card(name: str, step: int, rows: Sequence[tuple[int, Data]], prompt: dict[str, Any]) -> str:
+    parts = [HEADER, f"# {_as_text(name)}", f"A policy after {step} steps of reinforcement learning with verl."]
+    parts += ["## Figures", *_figures(rows), "## Serving it", *_serving(name, prompt)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _figures(rows: Sequence[tuple[int, Data]]) -> list[str]:
+    kinds = sorted({kind for _, data in rows for kind in under(data, SHADOW)})
+    lines = []
+    for label, key in (FIGURES | {f"Shadow success, {_as_text(kind)}": f"{SHADOW}/{kind}" for kind in kinds}).items():
+        if found := [f"{data[key]:.0%} at step {step}" for step, data in rows if data.get(key) is not None]:
+            lines.append(f"| {label} | {found[0]} | {found[-1]} |")
+    if not lines:
+        return ["The run logged no success rate."]
+    return [
+        "\n".join(["| | first | last |", "|---|---|---|", *lines]),
+        "The shadow set holds tasks that were never trained on. It also chooses the best checkpoint, so its figure "
+        "may flatter this one.",
+    ]
+
+
+def _serving(name: str, prompt: dict[str, Any]) -> list[str]:
+    command = ["vllm", "serve", f"./{name}"]
+    notes = "Send `system_prompt.txt` as the system message. " if prompt.get("system_prompt") else ""
+    if prompt.get("tools_in") == "template":
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", prompt["call_format"]]
+        notes += "Send `tools.json` as the request's `tools`."
+    elif prompt:
+        notes += (
+            "Send no `tools` with a request: the model was trained without them in its chat template. Its calls come "
+            f"back as text in the `{prompt['call_format']}` format, and `tools.json` has their schemas. Answer each "
+            "call with a message whose role is `tool`."
+        )
+    indented = "\n".join(f"    {line}" for line in shlex.join(command).splitlines())
+    return [indented, *filter(None, [notes.strip()])]
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&#!]", r"\\\g<0>", " ".join(text.split()))

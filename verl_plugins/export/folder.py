@@ -1,0 +1,75 @@
+"""Chooses a run's checkpoint, and writes it whole or not at all."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from ..errors import BadInput
+from ..run import checkpoints
+from ..run.best import BEST, RECORD
+from ..run.logs import METRICS
+from ..run.lora import PREFIX, merge_with_peft
+from ..run.prompt import PROMPT, describe_prompt
+from ..run.reading import read_document, read_metrics, read_settings
+from ..settings import Settings
+from .card import model_card
+
+LAST = "last"
+
+
+def export(run: Path, out: Path, checkpoint: str | None = None, settings: Settings | None = None) -> int:
+    """Returns the step. `settings` give the prompt of a checkpoint that saved none; the default is the run's own."""
+    if out.exists() and any(out.iterdir()):
+        raise BadInput(f"{out} is not empty: choose another --out")
+    source, step = _choose(run, checkpoint)
+    prompt = read_document(source / PROMPT) or describe_prompt(settings or read_settings(run))
+    rows = read_metrics(run / METRICS) if (run / METRICS).exists() else []
+    partial = out.with_name(f".{out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        shutil.copytree(source, partial, ignore=shutil.ignore_patterns(RECORD, PROMPT))
+        _merge_adapter(partial, source.parent / "lora_train_meta.json")
+        if prompt:
+            (partial / "system_prompt.txt").write_text(prompt["system_prompt"], encoding="utf-8")
+            (partial / "tools.json").write_text(json.dumps(prompt["tools"], indent=2), encoding="utf-8")
+        card = model_card(out.name, step, [row for row in rows if row[0] <= step], prompt)
+        (partial / "README.md").write_text(card, encoding="utf-8")
+        for each in (partial, *partial.rglob("*")):  # safetensors writes files that only their owner can read
+            each.chmod(0o755 if each.is_dir() else 0o644)
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return step
+
+
+def _choose(run: Path, name: str | None) -> tuple[Path, int]:
+    if not run.is_dir():
+        raise BadInput(f"{run}: no such folder")
+    saved = {str(checkpoints.step_of(each)): each / "actor" / "huggingface" for each in checkpoints.complete(run)}
+    choices = {step: (folder, int(step)) for step, folder in saved.items() if any(folder.glob("*.safetensors"))}
+    if choices:
+        choices[LAST] = list(choices.values())[-1]
+    if record := read_document(run / BEST / RECORD):
+        choices[BEST] = run / BEST, record["step"]
+    if not choices:
+        raise BadInput(f"{run} holds no finished checkpoint with hf_model among its save_contents")
+    name = (name or (BEST if BEST in choices else LAST)).removeprefix("global_step_")
+    if name not in choices:
+        raise BadInput(f"{run} has no checkpoint {name!r}: choose from {', '.join(choices)}")
+    return choices[name]
+
+
+def _merge_adapter(folder: Path, meta: Path) -> None:
+    """Ballast's trainer merges an adapter as it saves. Stock verl's leaves it among the weights."""
+    names: list[Any] = [name for shard in folder.glob("*.safetensors") for name in safe_open(shard, "pt").keys()]  # noqa: SIM118
+    if targets := [name.removeprefix(PREFIX).partition(".lora_A.")[0] for name in names if ".lora_A." in name]:
+        from peft import LoraConfig
+        from transformers import AutoModelForCausalLM
+
+        if not (saved := read_document(meta)):
+            raise BadInput(f"{meta} is missing, so the adapter's rank and alpha are unknown")
+        config = LoraConfig(r=saved["r"], lora_alpha=saved["lora_alpha"], target_modules=targets)
+        merge_with_peft(folder, config, AutoModelForCausalLM.from_pretrained)

@@ -1,0 +1,26 @@
+"""What a policy is told before its ticket. It is saved beside the weights, which are of little use without it."""
+
+from typing import Any
+
+from ..episodes.formats import describe_tools
+from ..loading import load_domain
+from ..settings import Settings
+
+PROMPT = "prompt.json"
+
+
+def describe_prompt(settings: Settings) -> dict[str, Any]:
+    """Empty for a plain verl data set, whose prompts are in its rows."""
+    if settings.domain.target is None:
+        return {}
+    domain, episode = load_domain(settings), settings.episode
+    tools = [tool.schema for tool in domain.tools.values()]
+    parts = [domain.wording.system_prompt]
+    if episode.tools_in in ("system_prompt", "signatures"):
+        parts.append(describe_tools(tools, episode.call_format, episode.tools_in == "signatures"))
+    return {
+        "system_prompt": "\n\n".join(filter(None, parts)),
+        "tools": tools,
+        "tools_in": episode.tools_in,
+        "call_format": episode.call_format,
+    }
