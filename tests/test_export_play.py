@@ -42,7 +42,8 @@ def run(tmp_path):
 
 
 def test_an_export_holds_the_best_policy_with_its_prompt_and_figures(run, tmp_path, capsys):
-    assert main(["export", str(run), "--out", str(out := tmp_path / "my agent"), "--json"]) == 0
+    out = tmp_path / "my agent"
+    assert main(["export", str(run), "--out", str(out), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 2
     assert all(each.stat().st_mode & stat.S_IROTH and not each.is_symlink() for each in (out, *out.iterdir()))
     tokenizer, recipe = AutoTokenizer.from_pretrained(out), load_recipe("aftersales_smollm")
