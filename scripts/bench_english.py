@@ -50,7 +50,8 @@ def reads_as_yes(kind: str, tool: str, text: str) -> bool:
         return agrees(text)
     rail = {"type": "write_before", "event": "confirmed"} if kind == "request" else {"type": "false_claim"}
     checks = [{"name": "done", "type": "called", "call": {"name": tool}}]
-    ticket = Ticket(id="t", prompt="Hello.", rubric={"checks": checks, "guardrails": [{"name": kind, **rail}]})
+    rubric = {"checks": checks, "guardrails": [{"name": kind, **rail}]}
+    ticket = Ticket.model_validate({"id": "t", "prompt": "Hello.", "rubric": rubric})
     calls = [(MESSAGE_CALL, {"text": text}), (tool, {})]
     attempt = asyncio.run(replay(DESK if tool in OTHER_TOOLS else SHOP, ticket, calls))
     return bool(StateVerifier().verify(attempt).guardrails) == (kind == "claim")

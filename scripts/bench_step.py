@@ -9,7 +9,6 @@ import copy
 import json
 import resource
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +61,7 @@ def shared_step(model: Any, episodes: list[Episode], most_tokens: int, clock: Cl
     with clock.phase("update"):
         for (_, log_probs), (_, reference) in zip(scored_parts(), references, strict=True):
             loss_of(log_probs, reference).backward()
-    by_row = {}
+    by_row: dict[int, Tensor] = {}
     for part, flat in references:
         by_row |= dict(zip(part, flat.split([len(rows[row]) for row in part]), strict=True))
     return [by_row[row][-len(mask) - 1 : -1][torch.tensor(mask).bool()] for row, mask in enumerate(masks)]
@@ -144,7 +143,7 @@ def main() -> None:
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     chosen = range(0, len(episodes), args.every)
     gaps = [(plain_row(plain_model, decoder.model, episodes[row], plain) - found[row]).abs().max() for row in chosen]
-    scaled = Counter({name: seconds * len(episodes) / len(chosen) for name, seconds in plain.items()})
+    scaled = {name: seconds * len(episodes) / len(chosen) for name, seconds in plain.items()}
     scaled["optimizer"] = own["optimizer"]
     (distinct, flops), rate = forward_flops(model, episodes), matmul_rate(dtype := compute_dtype(model, "cpu"))
     passes = {"sampling": 1, "reference": 1, "update": 3}
@@ -155,7 +154,7 @@ def main() -> None:
         "seconds": {name: round(seconds, 1) for name, seconds in own.items()},
         "row_by_row_seconds": {name: round(seconds, 1) for name, seconds in scaled.items()},
         "row_by_row_episodes_timed": len(chosen),
-        "speed_up": round(scaled.total() / sum(own.values()), 2),
+        "speed_up": round(sum(scaled.values()) / sum(own.values()), 2),
         "peak_gb": round(peak_gb, 1),
         "largest_log_prob_gap": float(max(gaps)),
         "matmul_gflops": round(rate / 1e9),

@@ -105,7 +105,7 @@ class Demo:
 
 
 def show(reports: dict[str, Any], console: Console) -> None:
-    table = Table("", *map(LABELS.get, reports), title=f"Success on {reports['start']['tickets']} test tickets")
+    table = Table("", *(LABELS[arm] for arm in reports), title=f"Success on {reports['start']['tickets']} test tickets")
     for kind in reports["start"]["kinds"]:
         table.add_row(kind, *(f"{report['kinds'][kind]['pass@1']:.0%}" for report in reports.values()))
     table.add_section()

@@ -41,5 +41,5 @@ def _misspelt(word: str, rng: random.Random) -> str:
     if word.startswith("{") or rng.random() > 0.2:
         return word
     place = rng.randrange(1, len(word) - 1)
-    letter, following = word[place : place + 2]
+    letter, following = word[place], word[place + 1]
     return word[:place] + rng.choice((following, letter * 2 + following, following + letter)) + word[place + 2 :]

@@ -32,10 +32,9 @@ class GuardRun(Callback):
             _mask_command_line(config.hydra)
         except (BadInput, OSError, OmegaConfBaseException) as error:
             # OmegaConf's message may quote the secret.
-            bad_text = isinstance(error, OmegaConfBaseException)
-            print(
-                "ballast:", f"{error.full_key}: OmegaConf cannot hold its value" if bad_text else error, file=sys.stderr
-            )
+            key = error.full_key if isinstance(error, OmegaConfBaseException) else None
+            cause = error if isinstance(error, BadInput | OSError) else f"{key}: OmegaConf cannot hold its value"
+            print("ballast:", cause, file=sys.stderr)
             raise SystemExit(2) from None  # Hydra would take an exception for a warning
 
     def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:

@@ -145,7 +145,8 @@ def _fits(part: str, value: Any) -> bool:
 
 @cache
 def _adapter(part: str) -> TypeAdapter[Any]:
-    return TypeAdapter(dict if part == "facts" else _PARTS[_PARENT[part]][part].annotation)
+    kind: Any = dict if part == "facts" else _PARTS[_PARENT[part]][part].annotation
+    return TypeAdapter(kind)
 
 
 def _without_empty(value: Any) -> Any:
