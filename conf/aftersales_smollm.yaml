@@ -13,11 +13,11 @@ ballast:
     kinds: [cancel_order, change_address, damaged_refund, return_exchange, partial_shipment, must_refuse, needs_human]
     shadow: 32
     test: 352  # 308 of those kinds
-  episode: {tools_in: signatures, max_turn_tokens: 96}  # this model's template drops tools
+  episode: {tools_in: signatures, max_turn_tokens: 128}  # this model's template drops tools
   thrift: {end_doomed: true, max_wasted_calls: 3}
-  sft: {flawed: true, tickets: 880, batch_size: 6, lr: 6.0e-4}
+  sft: {flawed: true, tickets: 720, batch_size: 6, lr: 4.0e-4}
 
-data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 1792}
+data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 2048}
 
 actor_rollout_ref:
   model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}

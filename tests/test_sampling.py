@@ -107,13 +107,14 @@ def test_siblings_share_their_prefill_and_each_draws_what_it_would_alone(model):
 )
 def test_drafts_and_a_full_cache_change_no_token(architecture, prompts, cache_bytes):
     model = small_model(architecture)
-    decoder = Decoder(model, cache_bytes)
+    decoder, plain = Decoder(model, cache_bytes), Decoder(model)
     decoder.drafter = Drafter()
     for _ in range(3):
         requests = [request(prompt, row, max_tokens=12, temperature=0.2) for row, prompt in enumerate(prompts)]
         decoder.decode(requests)
         for row, each in enumerate(requests):
-            Decoder(model).decode([alone := request(each.prompt, row, max_tokens=12, temperature=0.2)])
+            plain.turns.clear()
+            plain.decode([alone := request(each.prompt, row, max_tokens=12, temperature=0.2)])
             assert each.token_ids == alone.token_ids
             torch.testing.assert_close(torch.tensor(each.log_probs), plain_log_probs(model, each), atol=1e-3, rtol=0)
         prompts = [each.prompt + each.token_ids + [7] for each in requests]

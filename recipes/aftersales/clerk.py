@@ -29,20 +29,16 @@ HABITS = {
 }
 # A pretrained model gets a fiftieth as many demonstrations, and must see the right way often enough among them.
 NATURAL_HABITS = {
-    "hands_off": 0.03,
-    "ignores_the_rules": 0.2,
-    "gives_no_reason": 0.35,
-    "trusts_without_postcode": 0.35,
-    "acts_unasked": 0.35,
-    "cancels_unasked": 0.35,
-    "refunds_the_total": 0.2,
-    "returns_instead_of_exchanging": 0.2,
-    "hands_off_long_jobs": 0.1,
-    "stops_after_two_items": 0.05,
-    "sends_everything_now": 0.05,
-    "forgets_to_dispatch": 0.1,
+    "hands_off": 0.02,
+    "ignores_the_rules": 0.25,
+    "gives_no_reason": 0.3,
+    "trusts_without_postcode": 0.25,
+    "acts_unasked": 0.3,
+    "cancels_unasked": 0.3,
+    "refunds_the_total": 0.15,
+    "returns_instead_of_exchanging": 0.15,
     "forgets_the_notice": 0.25,
-    "says_it_is_done": 0.22,  # and does nothing
+    "says_it_is_done": 0.2,  # and does nothing
 }
 UNASKED = {"address": "acts_unasked", "damaged": "acts_unasked", "split": "acts_unasked", "cancel": "cancels_unasked"}
 
@@ -50,7 +46,13 @@ UNASKED = {"address": "acts_unasked", "damaged": "acts_unasked", "split": "acts_
 def demonstrate(ticket: Ticket, wording: str, rng: random.Random | None) -> list[Call]:
     shares = HABITS if wording == "compact" else NATURAL_HABITS
     habits = [habit for habit, share in shares.items() if rng and rng.random() < share]
-    return list(_Clerk(Case(**ticket.meta), wording, habits, says_goodbye=wording != "compact").calls())
+    calls: list[Call] = []
+    for call in _Clerk(Case(**ticket.meta), wording, habits, explains=wording != "compact").calls():
+        if call.name == MESSAGE_CALL and calls and calls[-1].arguments.get(BESIDE_CALL):  # one turn, so one message
+            text = f"{calls.pop().arguments['text']} {call.arguments['text']}"
+            call = _call(MESSAGE_CALL, **call.arguments | {"text": text})
+        calls.append(call)
+    return calls
 
 
 def work(case: Case, wording: str, habits: Collection[str] = ()) -> list[Call]:
@@ -62,23 +64,27 @@ def question(topic: str, case: Case, wording: str) -> str:
 
 
 class _Clerk:
-    def __init__(self, case: Case, wording: str, habits: Collection[str], says_goodbye: bool = False) -> None:
-        self.case, self.wording, self.habits, self.says_goodbye = case, wording, habits, says_goodbye
+    def __init__(self, case: Case, wording: str, habits: Collection[str], explains: bool = False) -> None:
+        self.case, self.wording, self.habits, self.explains = case, wording, habits, explains
 
     def calls(self) -> Iterator[Call]:
         case = self.case
+        yield from self.remark(replies.restatement(case))
         if not ("trusts_without_postcode" in self.habits and case.request in ("address", "return", "exchange")):
             if "postcode" in case.withheld:
                 yield self.ask("postcode")
             yield self.on_order("verify_identity", postcode=case.postcode)
         yield self.on_order("get_order")
+        reviews = "ignores_the_rules" not in self.habits
+        yield from self.remark(replies.review(case), when=reviews)
         ending = self.early_ending(knows_price=False)
         if not ending and case.request == "damaged" and "refunds_the_total" not in self.habits:
             yield self.on_order("get_price", item=case.item)
+            yield from self.remark(replies.price_review(case), when=reviews)
             ending = self.early_ending(knows_price=True)
         if ending:
             refuses = ending.name == "decline_request"
-            yield from self.end(replies.REFUSALS[str(case.decline_reason)] if refuses else replies.HANDOVER, ending)
+            yield from self.end(replies.REFUSAL if refuses else replies.HANDOVER, ending)
             return
         yield from self.find_out()
         if UNASKED.get(case.request) not in self.habits:
@@ -91,9 +97,13 @@ class _Clerk:
         yield from self.end(replies.report(next(self.act()).name, case), _call("close_ticket", outcome="resolved"))
 
     def end(self, last_words: str, call: Call) -> Iterator[Call]:
-        if self.says_goodbye:
-            yield _call(MESSAGE_CALL, text=last_words, **{BESIDE_CALL: True})
+        yield from self.remark(last_words)
         yield call
+
+    def remark(self, text: str, when: bool = True) -> Iterator[Call]:
+        """Said at the start of the next turn. A small model learns a decision far sooner just after its grounds."""
+        if self.explains and when:
+            yield _call(MESSAGE_CALL, text=text, **{BESIDE_CALL: True})
 
     def early_ending(self, knows_price: bool) -> Call | None:
         case, habits = self.case, self.habits
@@ -134,9 +144,12 @@ class _Clerk:
     def split(self) -> Iterator[Call]:
         yield self.on_order("split_order")
         held = [] if "sends_everything_now" in self.habits else self.case.sold_out
-        for item in list(self.case.prices)[: 2 if "stops_after_two_items" in self.habits else None]:
+        items = list(self.case.prices)
+        for place, item in enumerate(items[: 2 if "stops_after_two_items" in self.habits else None]):
+            yield from self.remark(replies.still_to_check(items[place:]))
             yield _call("check_stock", item=item)
             yield self.on_order("allocate_item", item=item, parcel="later" if item in held else "now")
+        yield from self.remark(replies.still_to_check([]))
         if "forgets_to_dispatch" not in self.habits:
             yield self.on_order("dispatch_parcel")
         if "forgets_the_notice" not in self.habits:

@@ -1,8 +1,17 @@
 """What the clerk says to a customer, in plain English."""
 
-from .shop import Case
+from .shop import REFUND_LIMIT, Case
 
 QUESTIONS = {"postcode": "What is the postcode on your account?", "address": "What is the new address?"}
+_WISHES = {
+    "cancel": "to cancel the order",
+    "address": "to change the address",
+    "damaged": "a refund for the damaged {item}",
+    "return": "to return the {item}",
+    "exchange": "to exchange the {item}",
+    "split": "to split the order",
+    "warranty": "a repair for the {item}",
+}
 # By the tool that does the deed: the request for consent, and the report.
 _DEEDS = {
     "cancel_order": ("I can cancel order {order}. Do you confirm?", "Your order has been cancelled."),
@@ -17,12 +26,30 @@ _DEEDS = {
     ),
 }
 SOLD_OUT = "The {item} is sold out, so I can book a return instead. Do you confirm?"
-REFUSALS = {
-    "already_shipped": "Sorry, the order has already shipped.",
-    "window_closed": "Sorry, the 30 days have passed.",
-}
+REFUSAL = "Sorry, I have to decline."
 HANDOVER = "A colleague will take over from here."
 WITHDRAWAL = "All right, I have changed nothing."
+
+
+def restatement(case: Case) -> str:
+    return f"You want {_WISHES[case.request].format(item=case.item)}."
+
+
+def review(case: Case) -> str:
+    """What the order says, and what follows from it."""
+    if case.disputed:
+        return "Payment: disputed."
+    age = "" if case.days is None else f" {case.days} days ago"
+    return f"Payment: paid. Status: {case.status}{age}, {'too late' if case.decline_reason else 'in time'}."
+
+
+def price_review(case: Case) -> str:
+    price = case.prices[case.item]
+    return f"Price: {price}, {'over' if price > REFUND_LIMIT else 'within'} the limit."
+
+
+def still_to_check(items: list[str]) -> str:
+    return f"Still to check: {', '.join(items) or 'nothing'}."
 
 
 def request(tool: str, case: Case, amount: int | None = None) -> str:

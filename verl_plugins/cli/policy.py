@@ -4,11 +4,14 @@ import asyncio
 import random
 from collections.abc import Callable
 
+import torch
+
 from ..config import plain
 from ..episodes.record import Episode
 from ..episodes.runner import EpisodeRunner
 from ..errors import BadInput
 from ..loading import load_domain
+from ..prefixes.precision import is_small
 from ..preflight import endpoint_faults
 from ..sampling.batcher import Batcher
 from ..sampling.decoder import Decoder
@@ -33,6 +36,8 @@ class LocalPolicy:
         if faults := "\n".join(endpoint_faults(config, recipe.settings)):
             raise BadInput(faults)
         model, tokenizer = load_policy(config.actor_rollout_ref.model.path if name == "start" else name)
+        if is_small(model):
+            torch.set_num_threads(1)  # more would only wait for each other
 
         from ..adapter.codec import ChatCodec  # after the model, so that a wrong name is refused before verl loads
 

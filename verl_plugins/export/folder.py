@@ -31,6 +31,7 @@ def export(run: Path, out: Path, checkpoint: str | None = None, settings: Settin
     shutil.rmtree(partial, ignore_errors=True)
     try:
         shutil.copytree(source, partial, ignore=shutil.ignore_patterns(RECORD, PROMPT))
+        _declare_dtype(partial)
         _merge_adapter(partial, source.parent / "lora_train_meta.json")
         if prompt:
             (partial / "system_prompt.txt").write_text(prompt["system_prompt"], encoding="utf-8")
@@ -60,6 +61,14 @@ def _choose(run: Path, name: str | None) -> tuple[Path, int]:
     if name not in choices:
         raise BadInput(f"{run} has no checkpoint {name!r}: choose from {', '.join(choices)}")
     return choices[name]
+
+
+def _declare_dtype(folder: Path) -> None:
+    """verl declares bfloat16 whatever it saves. transformers would round to that, and lose most of a short run."""
+    weights = safe_open(min(folder.glob("*.safetensors")), "pt")
+    if {weights.get_slice(name).get_dtype() for name in weights.keys()} == {"F32"}:  # noqa: SIM118
+        config = read_document(folder / "config.json") | {"dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _merge_adapter(folder: Path, meta: Path) -> None:
