@@ -67,7 +67,10 @@ class Decoder:
         positions: list[int] = []
         place_of: dict[int, int] = {}  # by slot
         for row in waiting:
-            if len(ids) >= PASS_TOKENS or (found := self._find_slots(row, must_fit=not rows)) is None:
+            if len(ids) >= PASS_TOKENS:
+                break
+            row.draft = self.drafter.draft(row.request, len(waiting)) if self.drafter else []
+            if (found := self._find_slots(row, must_fit=not rows)) is None:
                 break
             tokens, new = found
             asked = row.path[-1 - len(row.draft) :].tolist()
@@ -98,7 +101,6 @@ class Decoder:
     def _find_slots(self, row: _Row, must_fit: bool) -> tuple[list[int], int] | None:
         """Extends the row's path to its last token and its draft. Returns those tokens, and how many are new."""
         request, cache = row.request, self.turns
-        row.draft = self.drafter.draft(request) if self.drafter else []
         length = len(request.prompt) + len(request.token_ids) + len(row.draft)
         if must_fit and length > cache.capacity:
             cache.grow(min(2 * length, len(request.prompt) + request.max_tokens))

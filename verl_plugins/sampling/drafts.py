@@ -9,6 +9,7 @@ COPY_CONTEXT, COPY_REACH = 3, 512
 COPY = -1  # as a guess: what followed when this sequence last had these tokens
 COPY_CHANCE = 0.9  # where nothing has been seen
 MIN_CHANCE = 0.5  # that the whole draft is right
+PASS_COST = 24  # reading the weights takes as long as this many tokens, so a small batch can afford bolder drafts
 MAX_DRAFT = 24
 MAX_CONTEXTS = 200_000
 
@@ -20,7 +21,8 @@ class Drafter:
         self._hits: dict[tuple[int, ...], Counter[int]] = {}
         self._seen: Counter[tuple[int, ...]] = Counter()
 
-    def draft(self, request: Request) -> list[int]:
+    def draft(self, request: Request, batch_size: int) -> list[int]:
+        least = min(MIN_CHANCE, batch_size / (batch_size + PASS_COST))
         tokens = (request.prompt[-COPY_REACH:] + request.token_ids)[-COPY_REACH:]
         copies, known, chance = _followers(tokens), len(tokens), 1.0
         while len(tokens) - known < min(MAX_DRAFT, request.max_tokens - len(request.token_ids) - 1):
@@ -31,7 +33,7 @@ class Drafter:
                 guess, hits = next(each for each in ranked if each[0] != COPY or copied is not None)
                 likely = (hits + 0.4) / (self._seen[context] + 0.5)
             token, chance = copied if guess == COPY else guess, chance * likely
-            if token is None or token in request.stop_ids or chance < MIN_CHANCE:
+            if token is None or token in request.stop_ids or chance < least:
                 break
             tokens.append(token)
         return tokens[known:]
