@@ -18,6 +18,7 @@ from verl_plugins.recipes.aftersales import DOMAIN
 from verl_plugins.sandbox import Domain, State, Ticket
 from verl_plugins.settings import EpisodeSettings, ThriftSettings
 from verl_plugins.verifiers import Call, StateVerifier
+from verl_plugins.verifiers.conversation import BESIDE_CALL
 from verl_plugins.warmstart.chats import ChatTurn, tokenise
 from verl_plugins.warmstart.scratch import build_tokenizer
 
@@ -80,7 +81,13 @@ def test_reference_solutions_pass_as_episodes_in_every_format(tokenizer, tickets
     if call_format == "compact":
         tokenizer, extra = build_tokenizer(domain.wording.vocabulary), {"tools_in": "nowhere"}
     for ticket in tickets[:16]:
-        turns = [write_call(call, call_format) for call in domain.demonstrate(ticket, domain.wording_name, None)]
+        turns, remark = [], ""
+        for call in domain.demonstrate(ticket, domain.wording_name, None):
+            if call.arguments.get(BESIDE_CALL):
+                remark = f"{call.arguments['text']}\n"
+            else:
+                turns.append(remark + write_call(call, call_format))
+                remark = ""
         episode, attempt = run(tokenizer, turns, domain, ticket, call_format=call_format, **extra)
         assert (StateVerifier().verify(attempt).reward, episode.ending) == (1.0, "closed")
         assert tokenizer.unk_token_id not in episode.prompt_ids + episode.response_ids
