@@ -17,13 +17,12 @@ from verl_plugins.run.logs import read_log
 pytestmark = pytest.mark.training
 
 START = PACKAGE / "recipes/aftersales/start_policy"
-START_POLICY = PACKAGE / "recipes/aftersales/start_policy"
 TARGET = 0.002  # so low that beta both falls and rises within six steps
 
 
 @pytest.fixture(scope="module")
 def legs(tmp_path_factory):
-    """Three steps; then three more, with a tool added and tickets removed."""
+    """Three steps; then three more, with a tool added, tickets removed and one update a step."""
     folder = tmp_path_factory.mktemp("sync")
     common = (*SMALL, *FEW_TICKETS, f"ballast.kl.target={TARGET}", "actor_rollout_ref.rollout.temperature=0.7")
     common += ("actor_rollout_ref.actor.entropy_coeff=0.001", "ballast.router.shrink_short=false")  # terms add up
@@ -31,6 +30,7 @@ def legs(tmp_path_factory):
     first = Launch(folder, "aftersales_cpu", *common, "trainer.total_training_steps=3")
     waiting = json.loads((first.run / "quarantine.json").read_text())["tasks"]
     changes = ("ballast.domain.disabled_tools=[]", "ballast.tickets.train=240", "ballast.router.explore=1")
+    changes += ("actor_rollout_ref.actor.ppo_mini_batch_size=8", "ballast.router.budget=1.25")
     return first, Launch(folder, "aftersales_cpu", *common, *changes, "trainer.total_training_steps=6"), waiting
 
 
@@ -40,6 +40,12 @@ def test_there_is_no_critic_and_there_is_a_gradient(legs):
     for step in first.steps:
         assert not {"critic/vf_loss", "critic/values/mean", "timing_s/update_critic"} & set(step)
         assert step["actor/grad_norm"] > 0
+
+
+def test_only_a_step_with_several_updates_has_a_pass_for_old_log_probs(legs):
+    steps = legs[1].steps
+    assert not any("timing_s/old_log_prob" in step for step in steps[3:])
+    assert any("timing_s/old_log_prob" in step for step in steps[:3])
 
 
 def test_routing_is_timed_without_the_wait_for_rollouts(legs):
@@ -58,7 +64,7 @@ def test_the_rollout_engine_follows_the_trainer(legs):
 def test_plain_transformers_gets_the_trained_policy_from_an_export(legs, tmp_path):
     run = legs[1].run
     assert main(["export", str(run), "--checkpoint", "6", "--out", str(tmp_path / "m")]) == 0
-    exported, trained = (AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "m", START_POLICY))
+    exported, trained = (AutoModelForCausalLM.from_pretrained(each) for each in (tmp_path / "m", START))
     tokens = torch.tensor([[5, 9, 20, 31]])
     untrained = trained.float()(tokens).logits
     trained.load_state_dict(torch.load(run / "global_step_6/actor/model_world_size_1_rank_0.pt", weights_only=False))

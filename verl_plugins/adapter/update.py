@@ -12,6 +12,7 @@ from verl.utils.metric import reduce_metrics
 from ..monitors.masks import guard_masks
 from ..routing.rollouts import Rollout
 from ..settings import Settings
+from .cpu.backend import ROLLOUT_NAME
 from .loss import SEEN
 from .seams import Metrics, VerlStages
 from .targets import LOG_PROBS, compute_targets, staleness_metrics
@@ -53,7 +54,8 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout]) -> bool:
     section, correction = config.actor_rollout_ref, config.algorithm.rollout_correction
     return bool(
         trainer.mini_batches * section.actor.ppo_epochs > 1
-        or config.trainer.device != "cpu"  # the update would have to add entropy, which on a GPU may not fit
+        # The update would have to add entropy, which on a GPU may not fit. verl overwrites trainer.device.
+        or section.rollout.name != ROLLOUT_NAME
         or trainer.use_critic
         or config.algorithm.use_kl_in_reward
         or config.algorithm.adv_estimator != "grpo"
