@@ -24,6 +24,6 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 4
     entropy_coeff: 0
-    optim: {lr: 2.0e-5}
+    optim: {lr: 3.0e-5}
 
-trainer: {experiment_name: aftersales_smollm, total_training_steps: 16, val_before_train: false, save_freq: 8}
+trainer: {experiment_name: aftersales_smollm, total_training_steps: 24, val_before_train: false, save_freq: 8}
