@@ -8,7 +8,6 @@ import json
 import math
 import sys
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from huggingface_hub import snapshot_download
@@ -27,7 +26,7 @@ METER = "meter.jsonl"
 BAR = r"{}[^|\r\n]*\|[^|]*\| *(\d+)/(\d+)"  # tqdm's, by its label
 STEP = r"step:(\d+) - .*timing_s/step"
 # Seconds on two cores without bfloat16. Only their proportions matter to the estimate of the time left.
-PER_DEMONSTRATION, PER_TEST_TICKET, PER_EPISODE = 3.0, 1.0, 4.0
+PER_DEMONSTRATION, PER_TEST_TICKET, PER_EPISODE = 3.5, 1.75, 6.0
 ENOUGH = 0.97  # of Ballast's compute, for the baseline
 LABELS = {"start": "start policy", "ballast": "Ballast", "grpo": "stock GRPO"}
 
@@ -92,10 +91,9 @@ class Demo:
         return points
 
     def match_compute(self, console: Console) -> None:
-        """Trains stock GRPO until it has had as much. Its step is six passes: sampling, old, reference and update."""
+        """Trains stock GRPO until it has had as much. Its steps cost more, so it starts with half as many."""
         own = self.curve("ballast")
-        budget = own[-1]["compute"]
-        steps = max(round(budget / (6 * fmean(point["trained_tokens"] for point in own))), 1)
+        budget, steps = own[-1]["compute"], max(len(own) // 2, 1)
         while True:
             run_stages([self.training("grpo", steps)], console)
             last = [point for point in self.curve("grpo") if point["step"] <= steps][-1]

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from demo_real import BAR, Demo
+from demo_real import BAR, ENOUGH, Demo
 from rich.console import Console
 from safetensors.torch import load_file
 from stages import Stage, StageFailed, run_stages
@@ -40,6 +40,20 @@ def test_compute_counts_every_pass_of_either_trainer(tmp_path):
         (demo.folders[arm] / f"{log}.jsonl").write_text(json.dumps({"step": 1, "data": data | more}) + "\n")
         (demo.folders[arm] / "meter.jsonl").write_text('{"step": 1, "generated": 7, "prefill": 3}\n')
     assert [demo.curve(arm)[0]["compute"] for arm in ("ballast", "grpo")] == [410, 510]
+
+
+@pytest.mark.parametrize("step_cost", [60, 100, 150, 195])
+def test_the_baseline_stops_within_a_step_of_the_same_compute(tmp_path, monkeypatch, step_cost):
+    demo, legs = Demo([f"trainer.default_local_dir={tmp_path}/run"]), []
+
+    def curve(arm):
+        steps, cost = (16, 100) if arm == "ballast" else (legs[-1], step_cost)
+        return [{"step": step, "compute": step * cost} for step in range(1, steps + 1)]
+
+    monkeypatch.setattr(demo, "curve", curve)
+    monkeypatch.setattr("demo_real.run_stages", lambda stages, _: legs.append(stages[0].total))
+    demo.match_compute(Console())
+    assert ENOUGH * 1600 <= legs[-1] * step_cost < 1600 + step_cost
 
 
 @pytest.mark.training
