@@ -15,6 +15,7 @@ from verl_plugins.adapter.codec import ChatCodec
 from verl_plugins.cli.main import main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import PACKAGE
+from verl_plugins.export.card import model_card
 from verl_plugins.run import checkpoints
 from verl_plugins.run.best import BestPolicy
 from verl_plugins.run.logs import write_json
@@ -57,6 +58,11 @@ def test_an_export_holds_the_best_policy_with_its_prompt_and_figures(run, tmp_pa
     card = (out / "README.md").read_text()
     assert "| 25% at step 0 | 75% at step 2 |" in card and "50%" not in card and r"\<b\>\|" in card
     assert "vllm serve './my agent'" in card and str(tmp_path) not in card
+
+
+def test_the_card_does_not_go_by_one_training_step():
+    rows = [(step, {"ballast/success": rate}) for step, rate in enumerate([0.2] * 5 + [1, 1, 1, 1, 0], start=1)]
+    assert "| 20% over steps 1 to 5 | 80% over steps 6 to 10 |" in model_card("m", 10, rows, {})
 
 
 def test_a_stock_checkpoints_adapter_is_merged(run, tmp_path):

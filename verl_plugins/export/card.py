@@ -3,12 +3,14 @@
 import re
 import shlex
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from ..monitors.window import Data, under
 
 SHADOW = "ballast/shadow/success"
-FIGURES = {"Success on the shadow set": SHADOW, "Success in training": "ballast/success"}
+TRAINING = "ballast/success"
+WINDOW = 5  # steps: one has too few tasks to go by
 HEADER = "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [verl, ballast]\n---"
 
 
@@ -21,9 +23,12 @@ def model_card(name: str, step: int, rows: Sequence[tuple[int, Data]], prompt: d
 def _figures(rows: Sequence[tuple[int, Data]]) -> list[str]:
     kinds = sorted({kind for _, data in rows for kind in under(data, SHADOW)})
     lines = []
-    for label, key in (FIGURES | {f"Shadow success, {_as_text(kind)}": f"{SHADOW}/{kind}" for kind in kinds}).items():
+    by_kind = {f"Shadow success, {_as_text(kind)}": f"{SHADOW}/{kind}" for kind in kinds}
+    for label, key in ({"Success on the shadow set": SHADOW} | by_kind).items():
         if found := [f"{data[key]:.0%} at step {step}" for step, data in rows if data.get(key) is not None]:
             lines.append(f"| {label} | {found[0]} | {found[-1]} |")
+    if trained := [(step, data[TRAINING]) for step, data in rows if data.get(TRAINING) is not None]:
+        lines.append(f"| Success in training | {_mean(trained[:WINDOW])} | {_mean(trained[-WINDOW:])} |")
     if not lines:
         return ["The run logged no success rate."]
     return [
@@ -31,6 +36,10 @@ def _figures(rows: Sequence[tuple[int, Data]]) -> list[str]:
         "The shadow set holds tasks that were never trained on. It also chooses the best checkpoint, so its figure "
         "may flatter this one.",
     ]
+
+
+def _mean(rates: Sequence[tuple[int, float]]) -> str:
+    return f"{fmean(rate for _, rate in rates):.0%} over steps {rates[0][0]} to {rates[-1][0]}"
 
 
 def _serving(name: str, prompt: dict[str, Any]) -> list[str]:
