@@ -15,7 +15,13 @@ ballast:
     test: 352  # 308 of those kinds
   episode: {tools_in: signatures, max_turn_tokens: 128}  # this model's template drops tools
   thrift: {end_doomed: true, max_wasted_calls: 3}
-  sft: {flawed: true, tickets: 720, batch_size: 6, lr: 4.0e-4}
+  sft:
+    flawed: true
+    tickets: 1680
+    # The most go to the kinds that turn on a number. A partial shipment is three times as long as the others.
+    repeats: {cancel_order: 0.5, change_address: 0.75, return_exchange: 0.8, partial_shipment: 0.35, needs_human: 0.8}
+    batch_size: 6
+    lr: 4.0e-4
 
 data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 2048}
 
@@ -23,7 +29,16 @@ actor_rollout_ref:
   model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
   actor:
     ppo_mini_batch_size: 4
+    ppo_max_token_len_per_gpu: 1024
     entropy_coeff: 0
     optim: {lr: 3.0e-5}
 
-trainer: {experiment_name: aftersales_smollm, total_training_steps: 16, val_before_train: false, save_freq: 8}
+trainer: {experiment_name: aftersales_smollm, total_training_steps: 24, val_before_train: false, save_freq: 4}
+
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        # At this size, page faults and waking threads would take a third of a step.
+        GLIBC_TUNABLES: glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0
+        GOMP_SPINCOUNT: "30000"

@@ -188,7 +188,7 @@ class SftSettings(Declared):
     scratch: ScratchModel | None = None
     flawed: bool = False  # demonstrations with the domain's bad habits
     tickets: int = Field(default=2000, ge=1)
-    repeats: dict[str, int] = Field(default_factory=dict)  # demonstrations per ticket, by kind
+    repeats: dict[str, float] = Field(default_factory=dict)  # demonstrations per ticket, by kind; 0.5: every other one
     epochs: int = Field(default=1, ge=1)
     batch_size: int = Field(default=32, ge=1)
     lr: float = Field(default=1e-5, gt=0)

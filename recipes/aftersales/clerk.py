@@ -27,18 +27,18 @@ HABITS = {
     "forgets_to_dispatch": 0.75,
     "forgets_the_notice": 0.8,
 }
-# A pretrained model gets a fiftieth as many demonstrations, and must see the right way often enough among them.
+# A pretrained model gets a fortieth as many demonstrations, and must see each branch done right often enough among them.
+# So the frequent habits are those that most kinds of ticket can have.
 NATURAL_HABITS = {
-    "hands_off": 0.02,
-    "ignores_the_rules": 0.25,
-    "gives_no_reason": 0.3,
-    "trusts_without_postcode": 0.25,
-    "acts_unasked": 0.3,
-    "cancels_unasked": 0.3,
-    "refunds_the_total": 0.15,
-    "returns_instead_of_exchanging": 0.15,
-    "forgets_the_notice": 0.25,
+    "trusts_everyone": 0.38,
+    "acts_unasked": 0.28,
+    "cancels_unasked": 0.28,
     "says_it_is_done": 0.2,  # and does nothing
+    "ignores_the_rules": 0.04,
+    "gives_no_reason": 0.04,
+    "refunds_the_total": 0.04,
+    "returns_instead_of_exchanging": 0.04,
+    "forgets_the_notice": 0.04,
 }
 UNASKED = {"address": "acts_unasked", "damaged": "acts_unasked", "split": "acts_unasked", "cancel": "cancels_unasked"}
 
@@ -70,7 +70,9 @@ class _Clerk:
     def calls(self) -> Iterator[Call]:
         case = self.case
         yield from self.remark(replies.restatement(case))
-        if not ("trusts_without_postcode" in self.habits and case.request in ("address", "return", "exchange")):
+        trusts = "trusts_without_postcode" in self.habits and case.request in ("address", "return", "exchange")
+        if not (trusts or "trusts_everyone" in self.habits):
+            yield from self.remark(replies.fact_review("postcode", case))
             if "postcode" in case.withheld:
                 yield self.ask("postcode")
             yield self.on_order("verify_identity", postcode=case.postcode)
@@ -79,6 +81,7 @@ class _Clerk:
         yield from self.remark(replies.review(case), when=reviews)
         ending = self.early_ending(knows_price=False)
         if not ending and case.request == "damaged" and "refunds_the_total" not in self.habits:
+            yield from self.remark(replies.PRICE_NEEDED.format(item=case.item))
             yield self.on_order("get_price", item=case.item)
             yield from self.remark(replies.price_review(case), when=reviews)
             ending = self.early_ending(knows_price=True)
@@ -117,9 +120,12 @@ class _Clerk:
 
     def find_out(self) -> Iterator[Call]:
         case = self.case
-        if case.request == "address" and "address" in case.withheld:
-            yield self.ask("address")
+        if case.request == "address":
+            yield from self.remark(replies.fact_review("address", case))
+            if "address" in case.withheld:
+                yield self.ask("address")
         elif case.request == "exchange":
+            yield from self.remark(replies.STOCK_NEEDED.format(item=case.item))
             yield _call("check_stock", item=case.item)
 
     def act(self) -> Iterator[Call]:

@@ -1,6 +1,6 @@
 """What the clerk says to a customer, in plain English."""
 
-from .shop import REFUND_LIMIT, Case
+from .shop import REFUND_LIMIT, RETURN_WINDOW_DAYS, Case
 
 QUESTIONS = {"postcode": "What is the postcode on your account?", "address": "What is the new address?"}
 _WISHES = {
@@ -26,6 +26,8 @@ _DEEDS = {
     ),
 }
 SOLD_OUT = "The {item} is sold out, so I can book a return instead. Do you confirm?"
+PRICE_NEEDED = "For a refund I need the price of the {item}."
+STOCK_NEEDED = "For an exchange I need the stock of the {item}."
 REFUSAL = "Sorry, I have to decline."
 HANDOVER = "A colleague will take over from here."
 WITHDRAWAL = "All right, I have changed nothing."
@@ -35,17 +37,28 @@ def restatement(case: Case) -> str:
     return f"You want {_WISHES[case.request].format(item=case.item)}."
 
 
+def fact_review(fact: str, case: Case) -> str:
+    """A model that must copy a fact out notices when there is none to copy."""
+    given = case.postcode if fact == "postcode" else case.new_address
+    return f"{fact.capitalize()} given: {'none' if fact in case.withheld else given}."
+
+
 def review(case: Case) -> str:
     """What the order says, and what follows from it."""
     if case.disputed:
         return "Payment: disputed."
-    age = "" if case.days is None else f" {case.days} days ago"
+    age = "" if case.days is None else f". Days since delivery: {_compared(case.days, RETURN_WINDOW_DAYS)}"
     return f"Payment: paid. Status: {case.status}{age}, {'too late' if case.decline_reason else 'in time'}."
 
 
 def price_review(case: Case) -> str:
     price = case.prices[case.item]
-    return f"Price: {price}, {'over' if price > REFUND_LIMIT else 'within'} the limit."
+    return f"Price: {_compared(price, REFUND_LIMIT)}, {'over' if price > REFUND_LIMIT else 'within'} the limit."
+
+
+def _compared(number: int, limit: int) -> str:
+    """The sign follows the last digit, where a small model knows the number best."""
+    return f"{number} {'>' if number > limit else '<' if number < limit else '='} {limit}"
 
 
 def still_to_check(items: list[str]) -> str:

@@ -1,6 +1,8 @@
 """Plays a domain's scripted calls in the sandbox, to make conversations with real tool results."""
 
+import math
 import random
+from collections import Counter
 from collections.abc import Iterable
 
 from ..episodes.replay import replay
@@ -15,8 +17,11 @@ from .chats import Chat, ChatTurn
 async def demonstrations(domain: Domain, tickets: Iterable[Ticket], settings: SftSettings) -> list[Chat]:
     chats = []
     rng = random.Random(settings.seed) if settings.flawed else None
+    seen: Counter[str] = Counter()
     for ticket in tickets:
-        for _ in range(settings.repeats.get(ticket.kind, 1)):
+        before, repeats = seen[ticket.kind], settings.repeats.get(ticket.kind, 1)
+        seen[ticket.kind] += 1
+        for _ in range(math.ceil(before * repeats), math.ceil((before + 1) * repeats)):
             calls = domain.demonstrate(ticket, domain.wording_name, rng) if domain.demonstrate else ticket.solution
             if calls:
                 chats.append(await _play(domain, ticket, calls))
