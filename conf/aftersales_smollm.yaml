@@ -42,3 +42,6 @@ ray_kwargs:
         # At this size, page faults and waking threads would take a third of a step.
         GLIBC_TUNABLES: glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0
         GOMP_SPINCOUNT: "30000"
+        # oneDNN keeps a bfloat16 kernel for each shape. Ours never come back, and would fragment the heap.
+        LRU_CACHE_CAPACITY: "64"
+        ONEDNN_PRIMITIVE_CACHE_CAPACITY: "64"

@@ -7,6 +7,9 @@ defaults:
 hydra:
   run: {dir: "${trainer.default_local_dir}"}
 
+ballast:
+  plugins: {recipe: true}  # every plugin that fits, and the router without fail
+
 algorithm: {adv_estimator: grpo}
 critic: {enable: false}
 data: {seed: "${ballast.seed}", dataloader_num_workers: 0}
@@ -15,7 +18,7 @@ actor_rollout_ref:
   actor:
     strategy: fsdp2
     use_kl_loss: true
-    kl_loss_coef: ${ballast.kl.beta}  # read only by verl's own trainer
+    kl_loss_coef: ${ballast.kl.beta}
     use_dynamic_bsz: true
     checkpoint: {save_contents: [model, optimizer, extra, hf_model], load_contents: [model, optimizer, extra]}
   rollout:

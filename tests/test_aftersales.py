@@ -1,8 +1,10 @@
 """The after-sales tickets, and the Verifier on them."""
 
+import asyncio
 import copy
 import random
 import re
+from collections import Counter
 
 import pytest
 from support import judge, play, say, solution
@@ -10,8 +12,10 @@ from support import judge, play, say, solution
 from verl_plugins.recipes.aftersales import DOMAIN, phrasings
 from verl_plugins.recipes.aftersales.openings import phrasings_of
 from verl_plugins.recipes.aftersales.tickets import KINDS
+from verl_plugins.settings import SftSettings
 from verl_plugins.tickets import generate
 from verl_plugins.verifiers import MESSAGE_CALL, StateVerifier
+from verl_plugins.warmstart.demonstrations import demonstrations
 
 TRANSFER = ("transfer_to_human", {"reason": "other"})
 RESOLVED = ("close_ticket", {"outcome": "resolved"})
@@ -178,3 +182,11 @@ def test_the_clerks_last_words_are_true_unless_it_has_bad_habits(tickets):
     flawed = verdicts(random.Random(0))
     lying = [each.reward for each in flawed if each.metrics["false_reply_rate"]]
     assert len(lying) > 10 and max(lying) <= 0.05 and sum(each.reward == 1 for each in flawed) < 80
+
+
+def test_a_kind_gets_its_share_of_demonstrations(tickets):
+    settings = SftSettings(repeats={"cancel_order": 0.5, "change_address": 2, "damaged_refund": 0})
+    chats = asyncio.run(demonstrations(DOMAIN, tickets[:32], settings))
+    kind_of = {ticket.prompt: ticket.kind for ticket in tickets[:32]}
+    counts = Counter(kind_of[chat[1].content] for chat in chats)
+    assert [counts[kind] for kind in (*settings.repeats, "must_refuse")] == [2, 8, 0, 4]

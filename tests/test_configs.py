@@ -128,9 +128,12 @@ PRIVATE = {
     "_update_critic": "batch metrics",
     "_compute_metrics": "batch metrics timing_raw global_steps epoch",
     "_log_rollout_data": "batch timing_raw rollout_data_dir",
+    "_compute_advantage": "batch metrics",
+    "_update_actor": "batch metrics",
+    "_reissue_inflight_prompts": "partition_id",
     "_get_required_batch_multiple": "dp_size",
     **dict.fromkeys(["_validate", "_save_checkpoint", "_init_dataloader", "_shutdown_dump_executor"], ""),
-    **dict.fromkeys(["_start_profiling", "_stop_profiling"], ""),
+    **dict.fromkeys(["_start_profiling", "_stop_profiling", "_consume_sync_metrics"], ""),
 }
 
 

@@ -35,7 +35,7 @@ def save_as_verl(run, step, weights=""):
 def launch(run, mode="auto", path=None, keep=None, loads=True):
     """The saver, and the checkpoint that verl is told to load."""
     trainer = {"default_local_dir": str(run), "resume_mode": mode, "resume_from_path": path and str(path)}
-    section = {"model": {"lora_rank": 0}, "actor": {"checkpoint": {"save_contents": []}}}
+    section = {"model": {"lora_rank": 0}, "actor": {"checkpoint": {"save_contents": ["hf_model"]}}}
     config = OmegaConf.create({"trainer": trainer | {"max_actor_ckpt_to_keep": keep}, "actor_rollout_ref": section})
     saver = Saver(config)
     if loads:
@@ -176,3 +176,12 @@ def test_the_best_score_holds_only_for_its_own_shadow_set(tmp_path, tickets):
     best.keep(save_as_verl(tmp_path, 4, "hard"), 4, 0.5)
     assert (tmp_path / "best/config.json").read_text() == "hard" and not resumed_on(tickets[1:9]).is_beaten_by(0.4)
     assert (tmp_path / "abandoned/1/best_step_2/config.json").read_text() == "easy"
+
+
+def test_megatrons_weights_become_the_best_and_are_evaluated(tmp_path):
+    saver, _ = launch(tmp_path)
+    saver.pending = checkpoints.begin(tmp_path, 1)
+    (model := saver.pending / "actor/model/huggingface").mkdir(parents=True)
+    (model / WEIGHTS.name).write_text("megatron")
+    saver.commit({}, 0.5)
+    assert evaluated(tmp_path) == evaluated(tmp_path / "best") == "megatron"

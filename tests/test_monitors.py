@@ -10,6 +10,7 @@ from verl_plugins.cli.main import main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.errors import BadInput, RunStopped
 from verl_plugins.monitors.masks import guard_masks
+from verl_plugins.reward import marked
 from verl_plugins.routing.catalog import Task
 from verl_plugins.run.reading import open_run
 from verl_plugins.tickets import write_tickets
@@ -162,7 +163,7 @@ def test_the_mask_guard():
             guard_masks(batch([1] * 5), [sampled])
 
 
-def test_a_shadow_ticket_with_a_training_tickets_id_or_content_is_refused(tmp_path, tickets):
+def test_a_shadow_ticket_with_a_training_tickets_content_is_refused(tmp_path, tickets):
     config = load_recipe("aftersales_cpu").config.data
 
     def dataset(name, chosen):
@@ -170,13 +171,30 @@ def test_a_shadow_ticket_with_a_training_tickets_id_or_content_is_refused(tmp_pa
         return TicketDataset(str(tmp_path / name), config)
 
     train = dataset("train.jsonl", tickets[:8])
-    refuse_overlap(train, dataset("clean.jsonl", tickets[8:16]))
+    refuse_overlap(train, dataset("clean.jsonl", [tickets[9].model_copy(update={"id": tickets[0].id})]))
     for leaked in (
-        tickets[9].model_copy(update={"id": tickets[0].id}),
+        tickets[9].model_copy(update={"id": tickets[0].id, "prompt": tickets[0].prompt}),
         tickets[0].model_copy(update={"id": "renamed"}),
     ):
-        with pytest.raises(BadInput, match="id or content of a training task"):
+        with pytest.raises(BadInput, match="content of a training task"):
             refuse_overlap(train, dataset("leaky.jsonl", [leaked]))
+
+
+def test_rows_overlap_by_what_they_ask_and_not_by_their_numbers():
+    def rows(text="Count the dots.", image=b"one", **extra):
+        info = {"task_id": 0, "index": 0, "split": "train", "seed": 1} | extra
+        return [{"prompt": [{"role": "user", "content": text}], "images": [{"bytes": image}], "extra_info": info}]
+
+    for other in (rows(text="Count the lines."), rows(image=b"two"), rows(seed=2)):
+        refuse_overlap(rows(), other)
+    with pytest.raises(BadInput, match="content of a training task"):
+        refuse_overlap(rows(), rows(task_id=7, index=7, split="test"))
+
+
+def test_a_verifier_is_shown_a_prompts_text_without_its_images():
+    parts = [{"type": "image", "image": b"pixels"}, {"type": "text", "text": "Count the dots."}]
+    shown = marked({"raw_prompt": [{"role": "user", "content": parts}]}, shadow=False)["extra_info"]["ballast"]
+    assert json.loads(shown["prompt"])[0]["content"] == [{"type": "image"}, parts[1]]
 
 
 @pytest.mark.parametrize(

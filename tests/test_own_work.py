@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from launching import Launch
+from launching import Launch, stock_job
 
 from verl_plugins.cli.main import main
 from verl_plugins.config import PACKAGE
@@ -40,33 +40,6 @@ def test_the_single_turn_math_recipe(tmp_path):
     assert run.output.count("No model-specific Continuous Token builder") == 1
 
 
-def stock_job(reward_file):
-    """verl's own config, its own data set and loop, and the user's reward function, on the CPU back end."""
-    folder = PACKAGE / "recipes/math"
-    return (
-        "ppo_trainer",
-        f"data.train_files={folder}/train.parquet",
-        f"data.val_files={folder}/shadow.parquet",
-        f"actor_rollout_ref.model.path={folder}/start_policy",
-        f"reward.custom_reward_function.path={reward_file}",
-        *(
-            "data.train_batch_size=8",
-            "data.max_response_length=6",
-            "data.dataloader_num_workers=0",
-            "reward.num_workers=1",
-        ),
-        *(
-            "algorithm.adv_estimator=grpo",
-            "actor_rollout_ref.rollout.n=4",
-            "actor_rollout_ref.actor.ppo_mini_batch_size=8",
-        ),
-        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8",
-        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8",
-        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
-        *("trainer.logger=[console]", "trainer.val_before_train=false", "+backend=cpu"),
-    )
-
-
 def test_an_existing_job_with_one_override_and_a_reward_that_goes_dead(tmp_path, capsys):
     """Its scale is 0 to 100, it is sometimes NaN, and after 300 calls it is always 0."""
     (tmp_path / "reward.py").write_text(
@@ -76,7 +49,7 @@ def test_an_existing_job_with_one_override_and_a_reward_that_goes_dead(tmp_path,
         "    n = next(calls)\n"
         "    return 0.0 if n > 300 else float('nan') if n % 9 == 0 else 100.0 * (solution_str == ground_truth)\n"
     )
-    dump = ("trainer.rollout_data_dir=dump", "trainer.total_training_steps=40")
+    dump = ("trainer.rollout_data_dir=dump", "trainer.total_training_steps=40", "ballast.kl.beta=0.05")
     run = Launch(tmp_path, *stock_job(tmp_path / "reward.py"), *dump, "+plugin=ballast", succeeds=False, cold=True)
     first, second = run.steps[:2]
     assert first["ballast/route/train"] > 0 and first["ballast/unscorable"] > 0 and first["actor/grad_norm"] > 0

@@ -213,3 +213,18 @@ def test_router_state_of_the_first_release_loads(tmp_path):
         del kind["failed"]
     resumed = Run(tmp_path, tasks(50, *CHANCES), by_kind, step=5, state=state)
     assert resumed.advance(3).history == [each for each in run.advance(3).history if each[0] > 5]
+
+
+def test_difficulty_pools_and_dapos_filter_are_parts_that_resume(tmp_path):
+    catalog = tasks(10, *CHANCES)
+    router = {
+        "sampler": {"_target_": "verl_plugins.routing.samplers.DifficultyPools"},
+        "group_filter": {"_target_": "verl_plugins.routing.filters.RewardsDiffer"},
+    }
+    unbroken = Run(tmp_path / "a", catalog, by_kind, router=router).advance(20)
+    state = saved(Run(tmp_path / "b", catalog, by_kind, router=router).advance(7))
+    Run(tmp_path / "b", catalog, by_kind, step=7, state=state, router=router).advance(13)
+    assert (tmp_path / "b/groups.jsonl").read_text() == (tmp_path / "a/groups.jsonl").read_text()
+    drawn = Counter(task.kind for _, task, _, _ in unbroken.history)
+    assert drawn["middling"] > 1.25 * max(drawn["easy"], drawn["hopeless"])
+    assert unbroken.filled.train == [each.rolled_out for each in unbroken.filled.routed if each.group.std]

@@ -8,30 +8,36 @@ from typing import Any
 from omegaconf import DictConfig
 
 from .config import plain
+from .episodes.formats import format_of
 from .errors import BadInput
 from .loading import load_domain, load_verifier
 from .notices import unscored_assertions
+from .plugins.builtin import REWARD_FUNCTION
+from .plugins.plan import Plan, make_plan
+from .run.parts import RunParts
 from .settings import Settings
 from .tickets import SPLIT, load_tickets
-
-REWARD_FUNCTION = "pkg://verl_plugins.reward"
 
 
 def check_config(config: DictConfig) -> tuple[Settings, list[str]]:
     """The settings and any warnings. Raises BadInput with one line for each fault."""
     settings = Settings.parse(plain(config.ballast))
+    plan = make_plan(config, settings)
+    RunParts(settings)
+    format_of(settings.episode.call_format)
     for section in _verifier_sections(config, settings).values():
         load_verifier(section, settings.scoring)
     notices = []
     if config.data.custom_cls.name == "TicketDataset":
         notices = _check_tickets(config, settings)
-    elif settings.shadow.verifier and config.reward.custom_reward_function.path != REWARD_FUNCTION:
-        raise BadInput("ballast.shadow.verifier needs Ballast's reward function: add +variant=reward_function")
-    if not settings.enable:
+    elif settings.shadow.verifier and not plan.uses_reward_function(config):
+        raise BadInput("ballast.shadow.verifier needs the verifier plugin, and a verifier such as +verifier=math")
+    if not plan.uses_own_trainer:
         return settings, notices
-    if faults := list(_faults(config, settings)):
+    faults = list(_size_faults(config))
+    if faults and not settings.on_own_job:  # whether the user's own sizes will do is for verl to say
         raise BadInput("\n".join(faults))
-    return settings, [*notices, *_warnings(config, settings)]
+    return settings, [*notices, *faults, *_warnings(config, plan)]
 
 
 def endpoint_faults(config: DictConfig, settings: Settings) -> Iterator[str]:
@@ -71,37 +77,6 @@ def _check_tickets(config: DictConfig, settings: Settings) -> list[str]:
     return notices
 
 
-def _faults(config: DictConfig, settings: Settings) -> Iterator[str]:
-    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-    reward_model = config.reward.reward_model
-    routing = settings.router.enable and not settings.router.observe_only
-    if not config.trainer.use_v1:
-        yield "trainer.use_v1=false: Ballast needs verl's default trainer"
-    if rollout.n < 2:
-        yield f"actor_rollout_ref.rollout.n={rollout.n}: a group needs at least 2 rollouts to compare; set it to 4"
-    if rollout.temperature <= 0:
-        yield "actor_rollout_ref.rollout.temperature must be above 0, or a group's rollouts are all the same"
-    yield from _size_faults(config)
-    if reward_model.enable and not reward_model.enable_resource_pool:
-        yield (
-            "a colocated reward model scores only after the batch is chosen, too late for routing: "
-            "set reward.reward_model.enable_resource_pool=true"
-        )
-    if config.algorithm.filter_groups.enable:
-        yield "algorithm.filter_groups.enable: the router replaces it; turn it off, or set ballast.enable=false"
-    if actor.policy_loss.loss_mode != "vanilla":
-        yield f"policy_loss.loss_mode={actor.policy_loss.loss_mode} would be ignored: use ballast.ratio.level"
-    if actor.use_kl_loss and actor.kl_loss_type not in ("low_var_kl", "k3"):
-        yield f"actor_rollout_ref.actor.kl_loss_type={actor.kl_loss_type}: Ballast's KL in the loss is k3"
-    if actor.checkpoint.async_save:
-        yield "actor.checkpoint.async_save: Ballast cannot commit a checkpoint that is still being written"
-    if config.distillation.enabled:
-        yield "distillation.enabled: Ballast's loss has no distillation term"
-    if routing and config.algorithm.adv_estimator == "remax":
-        yield "algorithm.adv_estimator=remax needs a greedy baseline, which routed groups do not have"
-    yield from _correction_faults(config, settings)
-
-
 def _size_faults(config: DictConfig) -> Iterator[str]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     batch, mini_batch = config.data.train_batch_size, actor.ppo_mini_batch_size
@@ -123,34 +98,25 @@ def _size_faults(config: DictConfig) -> Iterator[str]:
         yield f"actor_rollout_ref.rollout.tensor_model_parallel_size must divide {ranks} GPUs: set it to 1"
 
 
-def _correction_faults(config: DictConfig, settings: Settings) -> Iterator[str]:
-    correction = config.algorithm.rollout_correction
-    if correction.rollout_is is not None:
-        yield "algorithm.rollout_correction.rollout_is is set through ballast.tis.level and ballast.tis.cap"
-    if correction.bypass_mode and settings.tis.enable:
-        yield "rollout_correction.bypass_mode leaves no old policy to weight by: set ballast.tis.enable=false"
-    if settings.tis.enable and not config.actor_rollout_ref.rollout.calculate_log_probs:
-        yield "importance sampling needs actor_rollout_ref.rollout.calculate_log_probs=true"
-
-
-def _warnings(config: DictConfig, settings: Settings) -> Iterator[str]:
+def _warnings(config: DictConfig, plan: Plan) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
-    if not (config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward):
-        yield "there is no KL term for beta to weigh: set actor_rollout_ref.actor.use_kl_loss=true"
     actor, longest = config.actor_rollout_ref.actor, config.data.max_prompt_length + config.data.max_response_length
     per_gpu = actor.ppo_max_token_len_per_gpu * actor.get("ulysses_sequence_parallel_size", 1)
     limits = {
         "rollout.max_model_len": rollout.max_model_len,
-        "actor.ppo_max_token_len_per_gpu": actor.use_dynamic_bsz and per_gpu,
+        # The CPU engine gives a longer row a micro-batch to itself.
+        "actor.ppo_max_token_len_per_gpu": actor.use_dynamic_bsz and config.trainer.device != "cpu" and per_gpu,
     }
     for name, limit in limits.items():
         if limit and limit < longest:
             yield f"an episode may have {longest} tokens, and would fail on {name}={limit}: raise it"
+    if not plan.plugins["tis"].on:
+        return
     if rollout.top_p < 1 or rollout.top_k > 0:
         yield (
             f"top_p={rollout.top_p}, top_k={rollout.top_k}: rollouts come from a cut distribution and the trainer "
             "scores the full one, so importance weights are biased below 1 and the cut tail is never corrected for; "
             "use top_p=1 and top_k=-1"
         )
-    if settings.tis.enable and rollout.logprobs_mode != "processed_logprobs" and rollout.temperature != 1:
+    if rollout.logprobs_mode != "processed_logprobs" and rollout.temperature != 1:
         yield "rollout.logprobs_mode omits the temperature, which biases importance weights: use processed_logprobs"

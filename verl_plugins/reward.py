@@ -60,12 +60,21 @@ async def compute_score(
 
 def marked(row: dict[str, Any], shadow: bool) -> dict[str, Any]:
     """A data set's row, with what verl would not tell a reward function: the prompt, and which set it is from."""
-    marks = {"shadow": shadow, "prompt": json.dumps(list(row["raw_prompt"]), default=str)}
+    marks = {"shadow": shadow, "prompt": json.dumps(list(map(_without_media, row["raw_prompt"])), default=str)}
     return {**row, "extra_info": {**(row.get("extra_info") or {}), ROW_MARKS: marks}}
 
 
 def attempt_to_json(attempt: Attempt) -> str:
     return json.dumps(dataclasses.asdict(attempt), default=str)
+
+
+def _without_media(message: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(parts := message.get("content"), str | None):
+        return message
+    return {
+        **message,
+        "content": [each if each.get("type") == "text" else {"type": each.get("type")} for each in parts],
+    }
 
 
 def _plain(node: Any) -> Any:

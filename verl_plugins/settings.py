@@ -10,7 +10,8 @@ from .verifiers.attempt import Declared
 
 Level = Literal["token", "tool_call", "trajectory"]
 Form = Literal["product", "geometric"]
-CallFormat = Literal["hermes", "qwen3_coder", "compact"]
+Section = dict[str, Any]  # `_target_`, which names a class, and its arguments
+CallFormat = Literal["hermes", "qwen3_coder", "compact"] | Section
 
 
 class DomainSettings(Declared):
@@ -99,13 +100,15 @@ class MonitorSettings(Declared):
     max_shadow_gap: float = Field(default=0.15, gt=0)
     business: dict[str, float] = Field(default_factory=lambda: {"transfer_rate": 0.2})  # allowed rise; negative: fall
     stop_on: list[str] = Field(default_factory=list)  # these checks save and stop; the others warn
+    custom: dict[str, Section] = Field(default_factory=dict)  # monitors of your own, by name
     mask_guard: bool = True
     report_every_s: float = Field(default=120.0, gt=0)
 
     @model_validator(mode="after")
     def _checks_exist(self) -> Self:
-        if unknown := set(self.stop_on) - {*CHECKS, *self.business}:
-            raise ValueError(f"stop_on names {min(unknown)!r}; the checks are {', '.join([*CHECKS, *self.business])}")
+        checks = [*CHECKS, *self.business, *self.custom]
+        if unknown := set(self.stop_on) - set(checks):
+            raise ValueError(f"stop_on names {min(unknown)!r}; the checks are {', '.join(checks)}")
         return self
 
 
@@ -147,6 +150,8 @@ class TisSettings(Declared):
 class RouterSettings(Declared):
     enable: bool = True
     observe_only: bool = False
+    sampler: Section | None = None  # draws the tasks in the router's place
+    group_filter: Section | None = None  # says which groups train, in the routing table's place
     min_std: float = Field(default=0.05, gt=0)
     needs_success: bool | Literal["always"] = False  # only groups with a success train; true: of tasks with stages
     no_reward: float = 0.0  # a reward counts as positive above this
@@ -197,6 +202,7 @@ class SftSettings(Declared):
 
 class Settings(Declared):
     enable: bool = True  # false: verl's own trainer, on the same tickets and Verifier
+    plugins: dict[str, bool] = Field(default_factory=dict)  # those asked for; from the launch on, those that run
     seed: int = Field(default=0, ge=0)
     deterministic: bool = False  # seeded generations, and refills in waves: nothing depends on timing
     domain: DomainSettings = Field(default_factory=DomainSettings)
@@ -215,6 +221,14 @@ class Settings(Declared):
     router: RouterSettings = Field(default_factory=RouterSettings)
     cpu: CpuSettings = Field(default_factory=CpuSettings)
     sft: SftSettings = Field(default_factory=SftSettings)
+
+    @property
+    def on_own_job(self) -> bool:
+        """Ballast came in by `+plugin`, and not with a recipe."""
+        return any(self.plugins.values()) and "recipe" not in self.plugins
+
+    def runs(self, plugin: str) -> bool:
+        return self.plugins.get(plugin, True)
 
     @classmethod
     def parse(cls, section: Mapping[str, Any]) -> Self:

@@ -16,7 +16,7 @@ actor_rollout_ref:
     fsdp_config: {use_torch_compile: false}
   rollout:
     name: ballast_cpu
-    custom: ${ballast.cpu}
+    custom: ${oc.select:ballast.cpu,null}  # a job may use this back end without Ballast
     max_num_seqs: 256
     agent: {num_workers: 1, agent_loop_manager_class: verl_plugins.adapter.cpu.client.BundlingManager}
 

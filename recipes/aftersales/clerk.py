@@ -27,7 +27,7 @@ HABITS = {
     "forgets_to_dispatch": 0.75,
     "forgets_the_notice": 0.8,
 }
-# A pretrained model gets a fortieth as many demonstrations, and must see each branch done right often enough among them.
+# A pretrained model gets a fortieth as many demonstrations, and must often see each branch done right.
 # So the frequent habits are those that most kinds of ticket can have.
 NATURAL_HABITS = {
     "trusts_everyone": 0.38,

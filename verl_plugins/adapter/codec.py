@@ -46,7 +46,7 @@ class ChatCodec:
             tokenizer, model_family=family, chat_template_kwargs=template_kwargs
         )
         added = [text for text in tokenizer.get_added_vocab() if re.fullmatch(r"[<\[].+[>\]]", text)]
-        markers = {*added, *tokenizer.all_special_tokens, *formats.TAGS[settings.call_format], *_TEMPLATE_MARKERS}
+        markers = {*added, *tokenizer.all_special_tokens, *formats.tags_of(settings.call_format), *_TEMPLATE_MARKERS}
         self._marker_start = re.compile("|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in sorted(markers)))
         self._encode_cached = lru_cache(maxsize=8192)(self._encode_observations)
         prompt = tokenizer.decode(self.encode_prompt([{"role": "user", "content": "Hello."}]))

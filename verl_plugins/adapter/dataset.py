@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from ..routing.catalog import Catalog, Task
 from ..settings import Settings
 from ..tickets import load_tickets
 from .agent_loop import AGENT_NAME  # agent workers import the data set's class, and so register the loop
+
+BOOKKEEPING = ("index", "split", "id", "task_id", "uid")  # in extra_info; they differ between two copies of a task
 
 
 class TicketDataset(Dataset[dict[str, Any]]):
@@ -66,7 +68,7 @@ def refuse_overlap(train: Any, shadow: Any, prompt_key: str = "prompt") -> None:
     shared = {held_out[mark] for _, marks in _fingerprints(train, prompt_key) for mark in marks if mark in held_out}
     if shared:
         raise BadInput(
-            f"{len(shared)} shadow tasks, such as {min(shared)!r}, have the id or content of a training task: "
+            f"{len(shared)} shadow tasks, such as {min(shared)!r}, have the content of a training task: "
             "take them out of data.train_files or data.val_files"
         )
 
@@ -80,21 +82,32 @@ def fingerprint(dataset: Any, prompt_key: str = "prompt") -> str:
 
 
 def _fingerprints(dataset: Any, prompt_key: str) -> Iterator[tuple[str, list[str]]]:
+    """An id alone says nothing, since people number each file from 1."""
     if isinstance(dataset, TicketDataset):
         for ticket in dataset.tickets:
-            yield ticket.id, [ticket.id, _digest([ticket.prompt, ticket.records, ticket.customer.model_dump()])]
+            whole = [ticket.prompt, ticket.records, ticket.customer.model_dump()]
+            yield ticket.id, [_digest([ticket.id, ticket.prompt]), _digest(whole)]
         return
-    for number, row in enumerate(_rows(dataset, prompt_key)):
-        given = (row.get("extra_info") or {}).get("task_id")
-        yield f"row {number}", [_content(row, prompt_key), *([] if given is None else [str(given)])]
+    media = [getattr(dataset, f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio")]
+    for number, row in enumerate(_rows(dataset, prompt_key, media)):
+        extra = {key: value for key, value in (row.get("extra_info") or {}).items() if key not in BOOKKEEPING}
+        given = {key: value for key, value in extra.items() if value is not None}  # Arrow pads with nulls
+        prompt, truth = row.get(prompt_key, row.get("raw_prompt")), (row.get("reward_model") or {}).get("ground_truth")
+        yield f"row {number}", [_digest([prompt, truth, given, *(row.get(key) for key in media)], _media_digest)]
+
+
+def _media_digest(value: object) -> str:
+    """An image's own text shows only its size and its address in memory."""
+    content = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.blake2b(content).hexdigest() if isinstance(content, bytes) else str(content)
 
 
 def _content(row: dict[str, Any], prompt_key: str) -> str:
     return _digest([row.get(prompt_key, row.get("raw_prompt")), (row.get("reward_model") or {}).get("ground_truth")])
 
 
-def _digest(content: Any) -> str:
-    return hashlib.blake2b(json.dumps(content, default=str, sort_keys=True).encode(), digest_size=8).hexdigest()
+def _digest(content: Any, default: Callable[[object], str] = str) -> str:
+    return hashlib.blake2b(json.dumps(content, default=default, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
 def _plain_tasks(dataset: Any, prompt_key: str) -> Iterator[Task]:
@@ -107,9 +120,9 @@ def _plain_tasks(dataset: Any, prompt_key: str) -> Iterator[Task]:
         yield Task(name if seen[name] == 1 else f"{name}#{seen[name]}", str(row.get("data_source") or "default"))
 
 
-def _rows(dataset: Any, prompt_key: str) -> Iterator[dict[str, Any]]:
+def _rows(dataset: Any, prompt_key: str, media: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     frame = getattr(dataset, "dataframe", None)
     if frame is None or not hasattr(frame, "select_columns"):
         return (dataset[index] for index in range(len(dataset)))
-    wanted = (prompt_key, "reward_model", "data_source", "extra_info")  # and so no images are decoded
+    wanted = (prompt_key, "reward_model", "data_source", "extra_info", *media)  # others would be decoded in vain
     return iter(frame.select_columns([name for name in wanted if name in frame.column_names]))

@@ -13,15 +13,10 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils import tensordict_utils as tu
 from verl.utils.dataset.rl_dataset import collate_fn
 
+from ..routing.samplers import weight_of
 from .seams import Metrics, StockStages
 
-HARD_UP_TO, NORMAL_UP_TO = 0.25, 0.75
-RARE_WEIGHT = 0.2
 WEIGHTS = "difficulty_pools.npy"
-
-
-def weight_of(mean_reward: float) -> float:
-    return 1.0 if HARD_UP_TO < mean_reward <= NORMAL_UP_TO else RARE_WEIGHT
 
 
 @register_trainer("ballast_difficulty_pools")

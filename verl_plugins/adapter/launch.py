@@ -11,14 +11,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config import plain
 from ..errors import BadInput
-from ..preflight import REWARD_FUNCTION, check_config, endpoint_faults
+from ..plugins.builtin import REWARD_FUNCTION
+from ..plugins.plan import Plan, make_plan
+from ..plugins.table import print_plan
+from ..preflight import check_config, endpoint_faults
 from ..run.folder import require_writable
 from ..run.notices import warn
 from ..settings import Settings
 from . import cluster, machine
 from .cpu import forking
 
-MODES = ("sync", "colocate_async")
 POOLS = "difficulty_pools"
 
 
@@ -26,8 +28,9 @@ class Launch(Callback):
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
             _refuse(machine.version_faults())
-            prepare(config)
+            plan = prepare(config)
             prepare_place(config)
+            print_plan(plan)
         except (BadInput, OmegaConfBaseException) as error:
             # Hydra turns a callback's exception into a warning and carries on; only an exit stops it.
             for line in str(error).split("\n    full_key")[0].splitlines():
@@ -38,22 +41,17 @@ class Launch(Callback):
         raise SystemExit("ballast: --multirun would skip Ballast's checks and trainer: launch each run by itself")
 
 
-def prepare(config: DictConfig) -> None:
+def prepare(config: DictConfig) -> Plan:
     settings, warnings = check_config(config)
     for warning in warnings:
         warn(warning)
+    plan = make_plan(config, settings)
+    plan.apply(config)
     config.trainer.default_local_dir = str(Path(config.trainer.default_local_dir).expanduser().absolute())
-    if config.reward.custom_reward_function.path or config.reward.reward_model.enable:
-        config.reward.num_workers = config.reward.num_workers or 1  # a sandbox recipe starts none
-    reference, rollout = config.actor_rollout_ref.ref, config.actor_rollout_ref.rollout
-    if not (reference.log_prob_micro_batch_size or reference.log_prob_micro_batch_size_per_gpu):
-        # A job that had no reference policy before Ballast never set this.
-        reference.log_prob_micro_batch_size_per_gpu = rollout.log_prob_micro_batch_size_per_gpu
     # Users name verl's own modes, as they would without Ballast.
-    mode = config.trainer.v1.trainer_mode
-    if settings.enable and mode not in MODES:
-        raise BadInput(f"trainer.v1.trainer_mode={mode} is not supported: choose {' or '.join(MODES)}")
-    config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}" if settings.enable or mode == POOLS else mode
+    if (mode := config.trainer.v1.trainer_mode) == POOLS or plan.uses_own_trainer:
+        config.trainer.v1.trainer_mode = f"${{ballast_trainer:{mode}}}"
+    return plan
 
 
 def prepare_place(config: DictConfig) -> None:

@@ -1,11 +1,16 @@
 """Ballast's objective in the shape that verl's actor workers call."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from verl.trainer.ppo.core_algos import kl_penalty
+from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import AggregationType, Metric
+from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 from ..objective.importance import truncated_weights
@@ -78,3 +83,33 @@ class WorkerLoss:
         loss, shares = actor_loss(inputs, self.ratio, average, data["kl_beta"], self.entropy_bonus)
         weight = data["update_weight"] if "update_weight" in data else 1.0  # noqa: SIM401
         return loss * weight, {name: Metric(AggregationType.SUM, share) for name, share in shares.items()} | seen
+
+
+@dataclass(frozen=True)
+class StockLoss:
+    """verl's own loss, whatever its `loss_mode`, with the KL coefficient that travels with the batch."""
+
+    actor: Any  # verl's ActorConfig
+
+    def __call__(
+        self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        actor = copy.copy(self.actor)
+        vars(actor)["kl_loss_coef"] = data["kl_beta"]  # verl freezes its configs
+        loss, metrics = ppo_loss(actor, model_output, data, dp_group)
+        if "ref_log_prob" in data:  # verl's own figure follows the job's estimator and averaging
+            padded = data.select("response_mask", "ref_log_prob").to_padded_tensor()
+            log_probs = no_padding_2_padding(model_output["log_probs"].detach(), data)
+            total = kl_penalty(log_probs, padded["ref_log_prob"], "k3")[padded["response_mask"].bool()].sum()
+            share = total * data["dp_size"] / max(data["batch_num_tokens"], 1)
+            metrics["kl_per_token"] = Metric(AggregationType.SUM, share)
+        return loss * (data["update_weight"] if "update_weight" in data else 1.0), metrics  # noqa: SIM401
+
+
+def choose_loss(config: Any, settings: Settings) -> Callable[..., tuple[Tensor, dict[str, Any]]] | None:
+    """None leaves the workers the loss that they have."""
+    if settings.runs("call_ratio"):
+        return WorkerLoss.from_config(config, settings)
+    if settings.runs("adaptive_kl") or settings.runs("router"):
+        return StockLoss(omega_conf_to_dataclass(config.actor_rollout_ref.actor))
+    return None

@@ -37,8 +37,14 @@ class GroupQueue:
         patience_s: float,
         in_waves: bool = False,
         check_alive: Callable[[], None] = lambda: None,
+        keeps_discarded: bool = False,
     ) -> None:
-        """With `in_waves`, groups are collected only when all that are running have finished."""
+        """With `in_waves`, groups are collected only when all that are running have finished.
+
+        With `keeps_discarded`, rollouts can still be read until `clear_discarded`.
+        """
+        self._keeps_discarded = keeps_discarded
+        self._discarded: list[str] = []
         self._dataset, self._start, self._group_size, self._patience_s = dataset, start, group_size, patience_s
         self._in_waves, self._check_alive = in_waves, check_alive
         self._running: dict[str, tuple[Draw, int, int]] = {}  # uid: draw, step, group size
@@ -56,8 +62,9 @@ class GroupQueue:
             stage = WHOLE_TASK if draw.stage is None else draw.stage
             self._draws[1][draw.task] += 1
             row = {**marked(self._dataset[draw.task], shadow=False), "uid": uuid4().hex, STAGE_COLUMN: stage}
+            row["__rollout_n__"] = draw.rollouts or row.get("__rollout_n__", self._group_size)
             rows.append(row | {DRAW_COLUMN: self._draws[1][draw.task]})
-            self._running[row["uid"]] = (draw, step, int(row.get("__rollout_n__", self._group_size)))
+            self._running[row["uid"]] = (draw, step, int(row["__rollout_n__"]))
         batch = tu.get_tensordict(collate_fn(rows))
         tu.assign_non_tensor_data(batch, "global_steps", step)
         self._start(batch)
@@ -83,10 +90,19 @@ class GroupQueue:
         return groups
 
     def discard(self, rollouts: list[Rollout]) -> None:
-        if keys := [key for rollout in rollouts for key in rollout.keys]:
-            tq.kv_clear(keys, TRAIN)
-            for key in keys:
-                del self._tags[key]
+        self._discarded += [key for rollout in rollouts for key in rollout.keys]
+        if not self._keeps_discarded:
+            self.clear_discarded()
+
+    def clear_discarded(self) -> None:
+        if self._discarded:
+            tq.kv_clear(self._discarded, TRAIN)
+        while self._discarded:
+            del self._tags[self._discarded.pop()]
+
+    def peek(self, rollouts: list[Rollout]) -> KVBatchMeta:
+        keys = [key for rollout in rollouts for key in rollout.keys]
+        return KVBatchMeta(keys=keys, tags=[{} for _ in keys], partition_id=TRAIN)
 
     def take(self, rollouts: list[Rollout]) -> KVBatchMeta:
         """Hand these rollouts to the trainer, which clears them after the step."""

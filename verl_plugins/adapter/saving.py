@@ -25,9 +25,7 @@ class Saver:
         self._folder, self._keep = Path(trainer.default_local_dir), trainer.max_actor_ckpt_to_keep
         # verl would delete old weights before the new checkpoint is whole.
         trainer.max_actor_ckpt_to_keep = trainer.max_critic_ckpt_to_keep = None
-        if "hf_model" not in section.actor.checkpoint.save_contents:
-            section.actor.checkpoint.save_contents.append("hf_model")  # the best policy is a copy of it
-        self._merge = adapter_merger(section.model)
+        self._merge = adapter_merger(section.model) if "hf_model" in section.actor.checkpoint.save_contents else None
         self._start = _starting_point(trainer)
         trainer.resume_mode = "resume_path" if self._start else "disable"
         trainer.resume_from_path = str(self._start) if self._start else None
@@ -38,6 +36,8 @@ class Saver:
         self.best = BestPolicy(self._folder, self._start is not None)
         self.pending: Path | None = None
         self._prompt = prompt
+        self._callback: Any = None
+        self._callback_arguments: dict[str, Any] = {}
 
     def start_history(self) -> None:
         """Once the weights have loaded, so that a launch that fails sooner abandons nothing."""
@@ -54,17 +54,31 @@ class Saver:
     def write_weights(self, trainer: VerlStages) -> None:
         """Only while the rollout engine sleeps, because they share memory."""
         self.pending = checkpoints.begin(self._folder, trainer.global_steps)
-        trainer.save_weights()
-        self._merge(model := self.pending / "actor" / "huggingface")
-        if self._prompt:
-            write_json(model / PROMPT, self._prompt)
+        # verl would call the job's callback now, when the checkpoint is not yet whole.
+        callback, trainer.checkpoint_callback = trainer.checkpoint_callback, self
+        try:
+            trainer.save_weights()
+        finally:
+            trainer.checkpoint_callback = callback
+        self._callback = callback
+        if (model := checkpoints.model_folder(self.pending)).is_dir():
+            if self._merge:
+                self._merge(model)
+            if self._prompt:
+                write_json(model / PROMPT, self._prompt)
+
+    def on_save(self, **arguments: Any) -> None:
+        self._callback_arguments = arguments
 
     def commit(self, state: dict[str, Any], shadow_success: float | None) -> None:
+        """The best policy is a copy of a checkpoint's `hf_model`, so a job that saves none has no best."""
         assert self.pending
-        if shadow_success is not None and self.best.is_beaten_by(shadow_success):
+        if self._merge and shadow_success is not None and self.best.is_beaten_by(shadow_success):
             self.best.keep(self.pending, checkpoints.step_of(self.pending), shadow_success)
         checkpoints.commit(self.pending, state, self._keep)
         self.pending = None
+        if self._callback:
+            self._callback.on_save(**self._callback_arguments)
 
 
 def _starting_point(trainer: DictConfig) -> Path | None:

@@ -1,7 +1,7 @@
 """Every private name of verl's trainer and agent worker that Ballast uses. A test fails if verl changes one."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 from hydra.utils import get_class
 from transfer_queue import KVBatchMeta
@@ -19,10 +19,31 @@ class StockStages(PPOTrainer):
         self._submit_batch_to_rollout(prompts)
 
 
+class StepHooks(Protocol):
+    """What is called between the stages of verl's own step."""
+
+    def after_sampling(self, batch: KVBatchMeta) -> KVBatchMeta: ...
+
+    def before_advantages(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta: ...
+
+    def before_update(self, batch: KVBatchMeta) -> None: ...
+
+
 class VerlStages(StockStages):
-    """verl's stages under public names, and hooks for the two that Ballast changes."""
+    """verl's stages under public names, and hooks where Ballast adds to them."""
 
     mini_batches = 1  # how many the next batch will be cut into
+    hooks: StepHooks | None = None
+
+    def stock_step(self, metrics: Metrics, hooks: StepHooks) -> KVBatchMeta:
+        self.hooks = hooks
+        return self.step(metrics, self.timing_raw)
+
+    def restart_saved_rollouts(self) -> None:
+        self._reissue_inflight_prompts()
+
+    def weight_sync_metrics(self) -> Metrics:
+        return self._consume_sync_metrics()
 
     def pad_and_balance(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         return self._balance_batch(batch, metrics=metrics)
@@ -41,6 +62,8 @@ class VerlStages(StockStages):
 
     def add_verl_metrics(self, batch: KVBatchMeta, metrics: Metrics, epoch: int) -> None:
         self._compute_metrics(batch, metrics, self.timing_raw, global_steps=self.global_steps, epoch=epoch)
+
+    def dump_rollouts(self, batch: KVBatchMeta) -> None:
         if self.config.trainer.rollout_data_dir:
             self._log_rollout_data(batch, self.timing_raw, self.config.trainer.rollout_data_dir)
 
@@ -66,9 +89,21 @@ class VerlStages(StockStages):
         super()._init_dataloader()
         self.on_data_ready()
 
+    def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **options: Any) -> KVBatchMeta:
+        return super()._balance_batch(self.hooks.after_sampling(batch) if self.hooks else batch, metrics, **options)
+
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        batch = self.hooks.before_advantages(batch, metrics) if self.hooks else batch
+        return super()._compute_advantage(batch, metrics)
+
+    def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        if self.hooks:
+            self.hooks.before_update(batch)
+        return super()._update_actor(batch, metrics)
+
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         """A routed batch has any size. Pad it only as far as its mini-batches need, not to their configured size."""
-        if self.use_critic:
+        if self.use_critic or self.hooks:
             return int(super()._get_required_batch_multiple(dp_size))
         section = self.config.actor_rollout_ref
         if section.actor.use_dynamic_bsz:

@@ -21,10 +21,11 @@ class _NothingScorable(Exception):
 
 
 class ShadowBuffer(ReplayBuffer):
-    """Serves only validation; training groups come through the GroupQueue."""
+    """Serves validation, through the job's own buffer if one is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: ReplayBuffer | None = None) -> None:
         super().__init__("sync", {}, None, "drop", {}, poll_interval=4 * POLL_S)
+        self._sample = own.sample if own else super().sample
         self.outcomes: list[tuple[str, Verdict]] = []
         self._check_alive: Callable[[], None] = lambda: None
         self._patience_s = math.inf
@@ -48,7 +49,7 @@ class ShadowBuffer(ReplayBuffer):
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[KVBatchMeta, dict[str, Any]]:
         self._await(partition_id)
-        batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
+        batch, metrics = self._sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         rollouts = [rollout for group in read_rollouts(batch.keys, partition_id).values() for rollout in group]
         if rollouts:
             kinds = tq.kv_batch_get([each.keys[-1] for each in rollouts], partition_id, ["uid", "data_source"])
@@ -62,13 +63,16 @@ class ShadowBuffer(ReplayBuffer):
 
 
 def evaluate(trainer: VerlStages, success: float) -> Metrics:
-    buffer: ShadowBuffer = trainer.replay_buffer
-    buffer.outcomes = []
+    buffer: ShadowBuffer = trainer.shadow_buffer
+    buffer.outcomes, training_buffer = [], trainer.replay_buffer
+    if trainer.get_reward_handles() is not None:  # a colocated reward model has not scored when the buffer is read
+        trainer.replay_buffer = buffer
     trainer.on_validate_begin()
     try:
         metrics = trainer.validate()
     except _NothingScorable:
         metrics = {}
     trainer.on_validate_end()
+    trainer.replay_buffer = training_buffer
     unscorable = sum(verdict.reward is None for _, verdict in buffer.outcomes)
     return metrics | prefixed("ballast/shadow", outcome_metrics(buffer.outcomes, success) | {"unscorable": unscorable})

@@ -16,28 +16,35 @@ from verl.utils.debug.metrics import calculate_debug_metrics
 from ..objective.advantages import group_advantages, odds_of_failure
 from ..objective.importance import truncated_weights, weight_metrics
 from ..objective.spans import call_ids_from_spans
+from ..plugins.builtin import verl_level
 from ..routing.group import THRESHOLD_SLACK
 from ..run.metrics import prefixed
 from ..settings import Settings
 from .loss import SeenLogProbs
 
-VERL_LEVELS = {("token", "product"): "token", ("token", "geometric"): "token", ("trajectory", "product"): "sequence"}
 LOG_PROBS = ("old_log_probs", "rollout_log_probs", "ref_log_prob")
 
 
 def compute_targets(
-    data: dict[str, Tensor], keys: list[str], spans: list[Any], config: Any, settings: Settings, beta: float
+    data: dict[str, Tensor],
+    keys: list[str],
+    spans: list[Any],
+    config: Any,
+    settings: Settings,
+    beta: float,
+    kl_controller: Any = None,
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """`data` holds padded [rows, response tokens] tensors; `keys` and `spans` have one entry per row."""
+    """`data` holds padded [rows, response tokens] tensors; `keys` and `spans` have one entry per row.
+
+    A KL in the reward is weighed by verl's `kl_controller`, or without one by `beta`.
+    """
     generated = data["response_mask"].bool()
-    data = data | {name: data[name].masked_fill(~generated, 0.0) for name in LOG_PROBS if name in data}
-    calls = [[(start, end) for start, end, kind in row if kind == "call"] for row in spans]
-    targets = {"call_ids": call_ids_from_spans(calls, generated.shape[1]), "response_mask": data["response_mask"]}
+    data = _on_generated_tokens(data)
+    targets = {"call_ids": _call_ids(spans, generated), "response_mask": data["response_mask"]}
     metrics: dict[str, float] = {}
     rewards = data["rm_scores"]
     if config.algorithm.use_kl_in_reward:
-        # Beta is Ballast's, so verl's controller only needs to show it.
-        controller = SimpleNamespace(value=beta, update=lambda **_: None)
+        controller = kl_controller or SimpleNamespace(value=beta, update=lambda **_: None)
         scored = DataProto.from_dict({**data, "token_level_scores": rewards})
         scored, metrics = apply_kl_penalty(scored, controller, config.algorithm.kl_penalty)
         rewards = targets["token_level_rewards"] = scored.batch["token_level_rewards"]
@@ -47,6 +54,31 @@ def compute_targets(
     _add_advantages(data, targets, rewards, keys, config, settings)
     targets["loss_mask"] = targets["response_mask"]  # verl counts a batch's tokens by this one
     return targets, metrics | {"ballast/masked_rollouts": int(masked_whole.sum())}
+
+
+def loss_extras(
+    data: dict[str, Tensor], spans: list[Any], config: Any, settings: Settings
+) -> tuple[dict[str, Tensor], dict[str, float]]:
+    """What the plugins need beside the targets that verl's own step computes."""
+    call_ids = _call_ids(spans, data["response_mask"])
+    extras = {"call_ids": call_ids} if settings.runs("call_ratio") else {}
+    if not (settings.tis.enable and "rollout_log_probs" in data):
+        return extras, {}
+    targets = {"call_ids": call_ids}
+    found = _correct(_on_generated_tokens(data), targets, config.algorithm.rollout_correction, settings)
+    if not verl_level(settings.tis):
+        extras["rollout_is_weights"] = targets["rollout_is_weights"]
+    return extras, found
+
+
+def _on_generated_tokens(data: dict[str, Tensor]) -> dict[str, Tensor]:
+    generated = data["response_mask"].bool()
+    return data | {name: data[name].masked_fill(~generated, 0.0) for name in LOG_PROBS if name in data}
+
+
+def _call_ids(spans: list[Any], mask: Tensor) -> Tensor:
+    calls = [[(start, end) for start, end, kind in row if kind == "call"] for row in spans]
+    return call_ids_from_spans(calls, mask.shape[1])
 
 
 def staleness_metrics(seen: list[SeenLogProbs], config: Any, settings: Settings) -> dict[str, float]:
@@ -71,24 +103,26 @@ def _correct(
 ) -> dict[str, float]:
     tis, mask = settings.tis, data["response_mask"]
     real = mask.any(1)  # padding rows would dilute verl's per-sequence statistics
-    verl_level = VERL_LEVELS.get((tis.level, tis.form)) if tis.enable else None
+    level = verl_level(tis) if tis.enable else correction.rollout_is
     old, rollout = data["old_log_probs"], data["rollout_log_probs"]
     verl_weights, kept, metrics = compute_rollout_correction_and_rejection_mask(
         old[real],
         rollout[real],
         mask[real],
-        rollout_is=verl_level,
-        rollout_is_threshold=tis.cap,
+        rollout_is=level,
+        rollout_is_threshold=tis.cap if tis.enable else correction.rollout_is_threshold,
+        rollout_is_batch_normalize=not tis.enable and correction.rollout_is_batch_normalize,
         rollout_rs=correction.rollout_rs,
         rollout_rs_threshold=correction.rollout_rs_threshold,
     )
     targets["response_mask"] = mask.index_put((real,), kept.to(mask.dtype))
-    if not tis.enable:
-        return dict(metrics)
-    if verl_level:
+    if level:
         weights = torch.zeros_like(old).index_put((real,), verl_weights.batch["rollout_is_weights"])
-    else:
+    elif tis.enable:
         weights = truncated_weights(old, rollout, mask.bool(), tis, targets["call_ids"])
+    if not tis.enable:  # any weights are the job's own
+        targets |= {"rollout_is_weights": weights} if level else {}
+        return dict(metrics)
     summary = weight_metrics(weights, mask.bool(), tis.cap)
     normalise = correction.rollout_is_batch_normalize and summary
     targets["rollout_is_weights"] = weights / summary["mean"] if normalise else weights
@@ -117,7 +151,7 @@ def _add_advantages(
 
     outcome = compare(data["rm_scores"])
     trains = outcome.compared
-    if settings.router.enable and not settings.router.observe_only:
+    if settings.router.enable and not settings.router.observe_only and not settings.router.group_filter:
         trains = trains & (outcome.std >= settings.router.min_std * (1 - 100 * THRESHOLD_SLACK))
     mask = targets["response_mask"] = mask * trains[sample_of_row, None]
     if algorithm.adv_estimator == "grpo":

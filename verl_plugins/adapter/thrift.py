@@ -8,7 +8,7 @@ from .cpu.backend import ROLLOUT_NAME
 
 
 def usable_thrift(config: Any, settings: Settings) -> ThriftSettings:
-    if not settings.enable:
+    if not (settings.enable and settings.runs("router")):
         return ThriftSettings()
     rollout, reward, asked = config.actor_rollout_ref.rollout, config.reward, settings.thrift
     # Sharing needs each token's true probability, and an engine that can ban one token and keep the others' odds.

@@ -1,6 +1,5 @@
-"""Ballast's trainers: verl's stages and workers, in a loop that routes groups and owns its checkpoints."""
+"""Ballast's trainers: verl's stages and workers, in a loop that keeps the logs and owns the checkpoints."""
 
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,13 +8,13 @@ from typing import Any
 import transfer_queue as tq
 from omegaconf import DictConfig
 from tqdm import tqdm
-from transfer_queue import KVBatchMeta
+from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY
 from verl.trainer.ppo.v1.trainer_base import register_trainer
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.debug import marked_timer
 from verl.utils.skip import SkipManager
-from verl.utils.tracking import Tracking, ValidationGenerationsLogger
+from verl.utils.tracking import DapoFilteredRewardTableLogger, Tracking, ValidationGenerationsLogger
 
 from ..config import plain
 from ..errors import BadInput, RunStopped
@@ -30,12 +29,13 @@ from ..run.supervisor import Supervisor
 from ..settings import Settings
 from . import shadow
 from .dataset import TicketDataset, catalog_of, collate_shadow, fingerprint, refuse_overlap
-from .loss import WorkerLoss
+from .loss import choose_loss
 from .order import stock_order
-from .queue import GroupQueue, read_text, read_trained
+from .queue import GroupQueue
+from .routed_step import RoutedStep
 from .saving import Saver
 from .seams import Metrics, VerlStages
-from .update import update
+from .stock_step import NumberedDataset, StockStep
 from .watchdog import Watchdog, queue_actors
 
 MIN_SHADOW_TASKS = 100
@@ -44,16 +44,22 @@ PROGRESS = {"success": "ballast/success", "shadow": "ballast/shadow/success", "k
 
 
 class BallastTrainer(VerlStages):
+    """Runs a job with the plugins that its plan has turned on."""
+
+    mode = "sync"
+
     def __init__(self, config: DictConfig) -> None:
         self._shown = secrets.reveal(config)
         self.settings = Settings.parse(plain(config.ballast))
         self.folder = Path(config.trainer.default_local_dir)
+        self._routes = self.settings.runs("router")
         # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
-        config.trainer.v1.trainer_mode = "sync"
+        config.trainer.v1.trainer_mode = "sync" if self._routes else self.mode
         self._lock = claim(self.folder)
         self.saver = Saver(config, describe_prompt(self.settings))
         super().__init__(config)
-        self.replay_buffer = shadow.ShadowBuffer()
+        has_own_buffer = bool(config.trainer.v1.sampler.custom_sampler.path)
+        self.shadow_buffer = shadow.ShadowBuffer(self.replay_buffer if has_own_buffer else None)
 
     def pipeline(self) -> Pipeline | None:
         return None
@@ -63,7 +69,8 @@ class BallastTrainer(VerlStages):
         if isinstance(self.val_dataset, TicketDataset):
             self.val_dataset.drop_unrunnable()
         self.val_dataloader.collate_fn = collate_shadow
-        if self.config.trainer.test_freq > 0:
+        vars(self.train_dataloader)["dataset"] = NumberedDataset(self.train_dataset)  # the loader refuses assignment
+        if self.config.trainer.test_freq > 0 and self.settings.runs("monitors"):
             refuse_overlap(self.train_dataset, self.val_dataset, prompt_key)
             if len(self.val_dataset) < MIN_SHADOW_TASKS:
                 warn(f"the shadow set has {len(self.val_dataset)} tasks; under {MIN_SHADOW_TASKS}, noise hides faults")
@@ -89,7 +96,8 @@ class BallastTrainer(VerlStages):
         self.on_train_end()
         self.finish_dumps()
         supervisor.finish(self.global_steps)
-        self._report.finish()
+        if self.settings.runs("monitors"):
+            self._report.finish()
         if (ending := supervisor.ending) and ending.cause != "mastered":
             raise RunStopped(f"{ending.cause}: {ending.message}")
         print(f"ballast: {f'mastered: {ending.message}. ' if ending else ''}The run is in {self.folder}")
@@ -110,10 +118,17 @@ class BallastTrainer(VerlStages):
         elif trainer.val_only:
             self.logger.log(shadow.evaluate(self, self.settings.scoring.success), self.global_steps)
         last_step = self.global_steps if trainer.val_only else self.total_training_steps
+        first_step = self.global_steps + 1
         shown: dict[str, str] = {}
         with tqdm(total=last_step, initial=self.global_steps, desc="Training") as progress:
-            while self.global_steps < last_step and self.supervisor.ending is None:
-                self.global_steps += 1
+            for step in range(first_step, last_step + 1):
+                if self.supervisor.ending:
+                    break
+                self.global_steps = step
+                SkipManager.set_step(step)
+                if step == first_step:
+                    self.restart_saved_rollouts()
+                    self.on_train_begin()
                 metrics = self._run_step()
                 shown |= {label: f"{metrics[name]:.3f}" for label, name in PROGRESS.items() if name in metrics}
                 progress.set_postfix(shown, refresh=False)
@@ -127,10 +142,13 @@ class BallastTrainer(VerlStages):
         shown = secrets.for_display(config, self._shown)
         self.logger = Tracking(*names, config.trainer.logger, shown)
         self.validation_generations_logger = ValidationGenerationsLogger(*names)
+        self._dapo_logger = DapoFilteredRewardTableLogger(*names)
         self.prev_step_profile = False
         self.curr_step_profile = self.global_steps + 1 in (config.global_profiler.steps or ())
-        self.actor_rollout_wg.set_loss_fn(WorkerLoss.from_config(config, settings))
-        self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
+        if loss := choose_loss(config, settings):
+            self.actor_rollout_wg.set_loss_fn(loss)
+        if self._routes:
+            self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
         patience_s = 2 * (settings.episode.generation_timeout_s + settings.scoring.timeout_s)
         self._watchdog = Watchdog(
             {
@@ -140,10 +158,11 @@ class BallastTrainer(VerlStages):
                 "the trajectory queue": queue_actors(),
             }
         )
-        self.replay_buffer.watch(self._watchdog.check, patience_s)
+        self.shadow_buffer.watch(self._watchdog.check, patience_s)
         in_waves, size = settings.deterministic and self.pipeline() is None, config.actor_rollout_ref.rollout.n
+        dumps = bool(config.trainer.rollout_data_dir)
         self.queue = GroupQueue(
-            self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check
+            self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check, dumps
         )
         logs = self.folder
         if config.trainer.val_only and self.saver.leaves_history:
@@ -162,6 +181,7 @@ class BallastTrainer(VerlStages):
             self.saver.resumed_state,
             Settings.parse(shown["ballast"]),
         )
+        self._step = RoutedStep(self, self.supervisor, self.queue) if self._routes else StockStep(self, self.supervisor)
         self._report = ReportRefresher(logs, settings.monitors.report_every_s)
 
     def _run_step(self) -> Metrics:
@@ -171,18 +191,26 @@ class BallastTrainer(VerlStages):
         with marked_timer("step", self.timing_raw):
             self.on_step_begin()
             self.start_profiling()
-            batch = self._train(metrics)
+            if self.settings.runs("adaptive_kl") and not self.config.actor_rollout_ref.actor.use_kl_loss:
+                self.kl_ctrl_in_reward.value = supervisor.beta.beta
+            batch = self._step.run(metrics)
+            supervisor.observe_update(metrics)
             self.stop_profiling()
             if supervisor.ending or self._is_due(trainer.save_freq):
                 with marked_timer("save_checkpoint", self.timing_raw):
                     self.saver.write_weights(self)
             self.on_step_end()
+            metrics |= self.weight_sync_metrics()
         if self._is_due(trainer.test_freq) or (supervisor.ending and supervisor.ending.cause == "mastered"):
             with marked_timer("testing", self.timing_raw):
                 metrics |= shadow.evaluate(self, self.settings.scoring.success)
         if batch:
             self.add_verl_metrics(batch, metrics, epoch=(step - 1) // max(self.steps_per_epoch, 1))
+        self._step.finish(batch, metrics)
+        if batch:
             tq.kv_clear(batch.keys, batch.partition_id)
+        if filtered := metrics.pop(DAPO_FILTERED_REWARD_COUNTS_KEY, None):
+            self._dapo_logger.log(trainer.logger, filtered, step)
         supervisor.review(step, metrics)
         self._log_and_commit(metrics)
         return metrics
@@ -190,7 +218,7 @@ class BallastTrainer(VerlStages):
     def _log_and_commit(self, metrics: Metrics) -> None:
         """The commit comes last, so that a resumed run finds this step in its logs."""
         success = metrics.get("ballast/shadow/success")
-        if not self.saver.pending and (self.supervisor.ending or self.saver.best.is_beaten_by(success)):
+        if self.supervisor.ending and not self.saver.pending:
             self.on_sample_end()  # puts the rollout engine to sleep
             self.saver.write_weights(self)
             self.on_step_end()
@@ -198,31 +226,6 @@ class BallastTrainer(VerlStages):
         self._log(metrics | {f"timing_s/{name}": seconds for name, seconds in self.timing_raw.items()})
         if self.saver.pending:
             self.saver.commit(self.supervisor.state_dict(), success)
-
-    def _train(self, metrics: Metrics) -> KVBatchMeta | None:
-        with marked_timer("gen", self.timing_raw):
-            self.on_sample_begin()
-            before = self._routing_clock()
-            filled, found = self.supervisor.fill(self.global_steps)
-            self.timing_raw["routing"] = self._routing_clock() - before
-            self.on_sample_end()
-        metrics.update(found, **{"ballast/queued_rows": self.queue.rows})
-        if not filled.train:
-            return None
-        sample = filled.train[self.global_steps % len(filled.train)]
-        keys = [each.keys[-1] for each in sample.rollouts if each.verdict.reward is not None]
-        with self.supervisor.timed():
-            texts = read_text(keys, self.tokenizer)  # before the update rewrites the mask that tells the speakers apart
-        rollouts = [each for group in filled.train for each in group.rollouts if each.verdict.reward is not None]
-        batch = update(self, self.queue.take(rollouts), rollouts, self.settings, self.supervisor.beta.beta, metrics)
-        with self.supervisor.timed():
-            self.supervisor.journal.write_sample(self.global_steps, sample, lambda _: texts, read_trained(keys))
-        self.supervisor.observe_update(metrics)
-        return batch
-
-    def _routing_clock(self) -> float:
-        """Stands still for rollouts and monitors."""
-        return time.perf_counter() - self.queue.rollout_seconds - self.supervisor.seconds
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.global_steps % every == 0 or self.global_steps >= self.total_training_steps)
@@ -232,16 +235,25 @@ class BallastTrainer(VerlStages):
         self.supervisor.seconds = 0.0  # writing this step's line counts towards the next
         with self.supervisor.timed():
             self.supervisor.journal.write_metrics(self.global_steps, metrics)
-            self._report.refresh_if_due()
+            if self.settings.runs("monitors"):
+                self._report.refresh_if_due()
 
 
 @register_trainer("ballast_sync")
 class BallastSyncTrainer(BallastTrainer, PPOTrainerSync):
-    pass
+    """Rollouts and updates take turns."""
 
 
 @register_trainer("ballast_colocate_async")
 class BallastAsyncTrainer(BallastTrainer, PPOTrainerColocateAsync):
+    """The next batch's rollouts are under way when a step's update begins."""
+
+    mode = "colocate_async"
+
+    def on_train_begin(self) -> None:
+        if not self._routes:  # the router starts its own batches ahead
+            super().on_train_begin()
+
     def pipeline(self) -> Pipeline:
         v1 = self.config.trainer.v1
         waits = v1.sampler.max_off_policy_strategy == "wait"

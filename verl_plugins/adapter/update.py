@@ -26,7 +26,7 @@ def update(
     trainer.mini_batches = max(1, round(len(batch) / full_size))
     batch.extra_info["temperature"] = config.actor_rollout_ref.rollout.temperature
     batch = trainer.pad_and_balance(batch, metrics)
-    if _needs_old_log_probs(trainer, rollouts):
+    if _needs_old_log_probs(trainer, rollouts, settings):
         with marked_timer("old_log_prob", timing):
             batch = trainer.add_old_log_probs(batch, metrics)
     if trainer.use_reference_policy:
@@ -36,7 +36,7 @@ def update(
         with marked_timer("values", timing):
             batch = trainer.add_values(batch, metrics)
     with marked_timer("adv", timing):
-        batch, live_rows = _store_targets(batch, rollouts, config, settings, beta, metrics)
+        batch, live_rows = _store_targets(trainer, batch, rollouts, settings, beta, metrics)
     if live_rows and trainer.use_critic:
         with marked_timer("update_critic", timing):
             batch = trainer.update_critic(batch, metrics)
@@ -48,7 +48,7 @@ def update(
     return batch
 
 
-def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout]) -> bool:
+def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings: Settings) -> bool:
     """A batch's only update computes them anyway. That will do, unless something reads them before it."""
     config = trainer.config
     section, correction = config.actor_rollout_ref, config.algorithm.rollout_correction
@@ -56,6 +56,8 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout]) -> bool:
         trainer.mini_batches * section.actor.ppo_epochs > 1
         # The update would have to add entropy, which on a GPU may not fit. verl overwrites trainer.device.
         or section.rollout.name != ROLLOUT_NAME
+        or not settings.runs("call_ratio")  # verl's own loss expects them
+        or (correction.rollout_is and not settings.tis.enable)
         or trainer.use_critic
         or config.algorithm.use_kl_in_reward
         or config.algorithm.adv_estimator != "grpo"
@@ -65,24 +67,35 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout]) -> bool:
     )
 
 
-def _store_targets(
-    batch: KVBatchMeta, rollouts: list[Rollout], config: Any, settings: Settings, beta: float, metrics: Metrics
-) -> tuple[KVBatchMeta, int]:
+def read_for_targets(
+    batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings
+) -> tuple[dict[str, torch.Tensor], list[Any]]:
+    """The batch's padded tensors, past the mask guard, and each row's spans."""
     stored = tq.kv_batch_get(batch.keys, batch.partition_id, ["response_mask", "rm_scores", "values", *LOG_PROBS])
-    lengths = [tag["response_len"] for tag in batch.tags]
     records = {key: rollout.episode for rollout in rollouts for key in rollout.keys}
     episodes = [records.get(key, {}) for key in batch.keys]
     data = dict(stored.to_padded_tensor().items())
-    if settings.monitors.mask_guard:
+    if settings.monitors.mask_guard and settings.runs("monitors"):
         guard_masks(data, [episode.get("sampled") for episode in episodes])
-    spans = [episode.get("spans", ()) for episode in episodes]
-    targets, found = compute_targets(data, batch.keys, spans, config, settings, beta)
-    metrics.update(found)
+    return data, [episode.get("spans", ()) for episode in episodes]
+
+
+def store_per_token(batch: KVBatchMeta, padded: dict[str, torch.Tensor]) -> KVBatchMeta:
+    lengths = [tag["response_len"] for tag in batch.tags]
     within = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     offsets = torch.tensor([0, *lengths]).cumsum(0)
-    nested = {name: torch.nested.nested_tensor_from_jagged(each[within], offsets) for name, each in targets.items()}
-    batch = tq.kv_batch_put(batch.keys, batch.partition_id, TensorDict(nested, batch_size=len(batch)))
-    return batch, int(targets["response_mask"].any(1).sum())
+    nested = {name: torch.nested.nested_tensor_from_jagged(each[within], offsets) for name, each in padded.items()}
+    return tq.kv_batch_put(batch.keys, batch.partition_id, TensorDict(nested, batch_size=len(batch)))
+
+
+def _store_targets(
+    trainer: VerlStages, batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings, beta: float, metrics: Metrics
+) -> tuple[KVBatchMeta, int]:
+    data, spans = read_for_targets(batch, rollouts, settings)
+    controller = getattr(trainer, "kl_ctrl_in_reward", None)
+    targets, found = compute_targets(data, batch.keys, spans, trainer.config, settings, beta, controller)
+    metrics.update(found)
+    return store_per_token(batch, targets), int(targets["response_mask"].any(1).sum())
 
 
 def _update_actor(
@@ -94,7 +107,7 @@ def _update_actor(
     batch.extra_info.update(
         calculate_entropy=actor.calculate_entropy
         or actor.entropy_coeff != 0
-        or not _needs_old_log_probs(trainer, rollouts),
+        or not _needs_old_log_probs(trainer, rollouts, settings),
         mini_batch_size=size,
         global_batch_size=live_rows * size / len(batch),  # padding and masked rows are no part of a mean
         epochs=actor.ppo_epochs,
@@ -105,7 +118,8 @@ def _update_actor(
     )
     reported = trainer.actor_rollout_wg.update_actor(batch)["metrics"]
     seen, reduced = reported.pop(SEEN, None), reduce_metrics(reported)
-    metrics = {"perf/mfu/actor" if name == "mfu" else f"actor/{name}": value for name, value in reduced.items()}
+    metrics = {f"actor/{name.removeprefix('actor/')}": value for name, value in reduced.items()}
+    metrics["perf/mfu/actor"] = metrics.pop("actor/mfu")
     if seen:
         metrics |= staleness_metrics(seen, trainer.config, settings) | {"actor/entropy": reduced["entropy_loss"]}
     return metrics

@@ -44,6 +44,11 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--recipe", required=recipe, help="a recipe's name or YAML file; key=value overrides it")
         return sub
 
+    sub = command("plan", "show which plugins fit a main_ppo command line, and what they would change", recipe=None)
+    sub.add_argument("--config-name", "-cn", default="ppo_trainer", help="as for main_ppo, and so are the overrides")
+    sub.add_argument("--config-path", "-cp", type=Path)
+    sub.add_argument("--config-dir", "-cd", type=Path)
+
     sub = command("tickets", "generate tickets")
     sub.add_argument("--seed", type=_at_least(0), help="default: the recipe's")
     sub.add_argument("--count", type=_at_least(1), default=100)

@@ -25,6 +25,10 @@ _VERL_ONLY = re.compile(
 )
 
 
+class NotARecipe(BadInput):
+    """The config composes, but has no `ballast` section."""
+
+
 @dataclass
 class Recipe:
     config: DictConfig
@@ -51,7 +55,7 @@ def load_recipe(
     register()
     if not with_verl:
         overrides = [each for each in overrides if not _VERL_ONLY.match(each)]
-    folder = _verl_configs() if with_verl else PACKAGE / "conf" / "without_verl"
+    folder = verl_configs() if with_verl else PACKAGE / "conf" / "without_verl"
     if beside or name.endswith((".yaml", ".yml")):
         folder, overrides = (
             (beside or Path(name).parent).absolute(),
@@ -61,7 +65,7 @@ def load_recipe(
         with initialize_config_dir(str(folder), version_base=None):
             config = compose(Path(name).name, list(overrides))
         if "ballast" not in config:
-            raise BadInput(f"{name} is not a Ballast recipe")
+            raise NotARecipe(f"{name} is not a Ballast recipe")
         return Recipe(config, Settings.parse(plain(config.ballast)))
     except MissingConfigException as error:
         options = error.options or sorted(
@@ -72,7 +76,7 @@ def load_recipe(
         raise BadInput(" ".join(str(error).split("\nTo append")[0].split())) from None
 
 
-def _verl_configs() -> Path:
+def verl_configs() -> Path:
     spec = importlib.util.find_spec("verl")  # found, not imported: that takes ten seconds
     assert spec and spec.origin
     return Path(spec.origin).parent / "trainer" / "config"

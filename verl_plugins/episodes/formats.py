@@ -2,23 +2,51 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from ..parts import build_part
 from ..settings import CallFormat
 from ..verifiers import MESSAGE_CALL, Call
 
-TAGS: dict[CallFormat, tuple[str, str]] = {
+TAGS = {
     "hermes": ("<tool_call>", "</tool_call>"),
     "qwen3_coder": ("<tool_call>", "</tool_call>"),
     "compact": ("<call>", "</call>"),
 }
 
 
+class ToolCallFormat(Protocol):
+    """A format of the user's own. Ballast finds the calls, and their tokens, by the two tags."""
+
+    opening: str
+    closing: str
+
+    def write(self, call: Call) -> str:
+        """What stands between the tags."""
+
+    def read(self, body: str) -> Call:
+        """The reverse. A ValueError makes it a malformed call."""
+
+
+def format_of(call_format: CallFormat) -> ToolCallFormat | None:
+    """None for a built-in one."""
+    if isinstance(call_format, str):
+        return None
+    return build_part("ballast.episode.call_format", call_format, ToolCallFormat)
+
+
+def tags_of(call_format: CallFormat) -> tuple[str, str]:
+    own = format_of(call_format)
+    return (own.opening, own.closing) if own else TAGS[str(call_format)]
+
+
 def write_call(call: Call, call_format: CallFormat) -> str:
     """The text of a turn that makes this call."""
     if call.name == MESSAGE_CALL:
         return str(call.arguments["text"])
-    opening, closing = TAGS[call_format]
+    if own := format_of(call_format):
+        return f"{own.opening}{own.write(call)}{own.closing}"
+    opening, closing = tags_of(call_format)
     if call_format == "compact":
         return " ".join([opening, call.name, *map(str, call.arguments.values()), closing])
     if call_format == "hermes":

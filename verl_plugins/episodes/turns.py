@@ -11,7 +11,7 @@ from typing import Any
 
 from ..settings import CallFormat
 from ..verifiers.thinking import END_THINK, THINK
-from .formats import TAGS, read_compact
+from .formats import format_of, read_compact, tags_of
 from .protocols import ParsedCall
 
 _MALFORMED = "malformed tool call: it needs a name and well-formed arguments"
@@ -31,13 +31,15 @@ class TurnReader:
     """Reads turns in one call format, for tools with these OpenAI function schemas."""
 
     def __init__(self, call_format: CallFormat, schemas: Sequence[Mapping[str, Any]]) -> None:
-        self._opening, self._closing = TAGS[call_format]
-        self._read_body = {"hermes": self._hermes, "qwen3_coder": self._xml, "compact": self._compact}[call_format]
+        self._opening, self._closing = tags_of(call_format)
+        self._own = format_of(call_format)
+        self._read_body = {"hermes": self._hermes, "qwen3_coder": self._xml}.get(str(call_format), self._up_to_tag)
         self._schemas = {each["function"]["name"]: each["function"]["parameters"] for each in schemas}
         self._names = {name: list(schema["properties"]) for name, schema in self._schemas.items()}
-        self._marker = re.compile(f"{THINK}|{END_THINK}|{self._opening}")
-        self._tag = re.compile(f"{self._opening}|{self._closing}|\\Z")
-        self._end = re.compile(f"\\s*{self._closing}")
+        opening, closing = map(re.escape, (self._opening, self._closing))
+        self._marker = re.compile(f"{THINK}|{END_THINK}|{opening}")
+        self._tag = re.compile(f"{closing}|{opening}|\\Z")
+        self._end = re.compile(f"\\s*{closing}")
 
     def read(self, text: str, thinking: bool = False) -> tuple[str, list[ParsedCall]]:
         """The message, and the calls with their places in characters. `thinking`: the prompt opened a block."""
@@ -77,11 +79,18 @@ class TurnReader:
 
     # Each of these gives the name, the arguments, and how far it could read.
 
-    def _compact(self, text: str, cursor: int) -> tuple[str, Any, int]:
+    def _up_to_tag(self, text: str, cursor: int) -> tuple[str, Any, int]:
         tag = next(self._tag.finditer(text, cursor))
         if tag[0] != self._closing:
             return "", None, cursor
-        return *read_compact(text[cursor : tag.start()], self._names), tag.start()
+        body = text[cursor : tag.start()]
+        if not self._own:
+            return *read_compact(body, self._names), tag.start()
+        try:
+            call = self._own.read(body)
+        except ValueError:
+            return "", None, tag.start()
+        return call.name, call.arguments, tag.start()
 
     def _hermes(self, text: str, cursor: int) -> tuple[str, Any, int]:
         try:

@@ -49,7 +49,7 @@ def export(run: Path, out: Path, checkpoint: str | None = None, settings: Settin
 def _choose(run: Path, name: str | None) -> tuple[Path, int]:
     if not run.is_dir():
         raise BadInput(f"{run}: no such folder")
-    saved = {str(checkpoints.step_of(each)): each / "actor" / "huggingface" for each in checkpoints.complete(run)}
+    saved = {str(checkpoints.step_of(each)): checkpoints.model_folder(each) for each in checkpoints.complete(run)}
     choices = {step: (folder, int(step)) for step, folder in saved.items() if any(folder.glob("*.safetensors"))}
     if choices:
         choices[LAST] = list(choices.values())[-1]

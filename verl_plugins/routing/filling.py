@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..errors import BadInput
+from .filters import GroupFilter, KeepAll
 from .group import Decision, Group
 from .rollouts import RolledOut, Rollout, RolloutSource
 from .router import Draw, Router
+from .samplers import InOrder, TaskSampler
 
 MIN_YIELD = 0.05
 
@@ -36,7 +39,10 @@ class Pipeline:
 
 
 class BatchFiller:
-    """With `in_order`, tasks come from the data set's own sampler and the router only watches."""
+    """The router draws the tasks unless a `sampler` does, and its table says which groups train unless a filter does.
+
+    `in_order` stands for a sampler that follows it, with a filter that keeps all.
+    """
 
     def __init__(
         self,
@@ -45,9 +51,14 @@ class BatchFiller:
         batch_size: int,
         pipeline: Pipeline | None = None,
         in_order: Iterator[int] | None = None,
+        sampler: TaskSampler | None = None,
+        group_filter: GroupFilter | None = None,
     ) -> None:
         self._router, self._source, self._batch_size = router, source, batch_size
-        self._pipeline, self._in_order = pipeline, in_order
+        self._pipeline = pipeline
+        self._sampler = sampler or (InOrder(in_order) if in_order else None)
+        self._filter = group_filter or (KeepAll() if in_order else None)
+        self._budget = 1 if in_order and not group_filter else router.settings.budget
         self._ready: list[RolledOut] = []
 
     def fill(self, step: int, probe: bool = False) -> Filled:
@@ -55,7 +66,7 @@ class BatchFiller:
         self._router.begin_step(step, probe)
         filled = Filled()
         wanted = self._batch_size * (1 + (self._pipeline.batches_ahead if self._pipeline else 0))
-        budget = math.ceil(wanted * (1 if self._in_order else self._router.settings.budget))
+        budget = math.ceil(wanted * self._budget)
         while True:
             self._drop_stale(step, filled)
             if draws := self._refill(wanted, budget):
@@ -72,23 +83,40 @@ class BatchFiller:
         filled.train, self._ready = self._ready[:taken], self._ready[taken:]
         return filled
 
+    def watch(self, step: int, groups: list[RolledOut]) -> Filled:
+        """Routes groups that verl has drawn and trained on, to show what the router would have done."""
+        self._router.begin_step(step)
+        return Filled(groups, [self._observe(each, drew=False) for each in groups])
+
     def _refill(self, wanted: float, budget: int) -> list[Draw]:
         shortfall = wanted - len(self._ready) - sum(draw.chance for draw, _ in self._source.running())
         if shortfall < max(0.5, (1 - self._router.settings.min_fill) * wanted) or budget <= 0:
             return []
-        if self._in_order:
-            return [Draw(next(self._in_order)) for _ in range(min(budget, math.ceil(shortfall)))]
+        if self._sampler:
+            count, tasks = min(budget, math.ceil(shortfall)), self._router.catalog
+            draws = list(self._sampler.draw(tasks, count))[:count]
+            if wrong := [each for each in draws if not (isinstance(each, Draw) and 0 <= each.task < len(tasks))]:
+                raise BadInput(f"ballast.router.sampler gave {wrong[0]!r}, not the Draw of one of {len(tasks)} tasks")
+            return draws
         return self._router.draw(min(budget, math.ceil(shortfall / max(self._router.expected_yield(), MIN_YIELD))))
 
-    def _route(self, rolled_out: RolledOut, unwanted: list[Rollout]) -> Routed:
+    def _observe(self, rolled_out: RolledOut, drew: bool) -> Routed:
         group = rolled_out.group()
-        avoidable = bool(self._in_order) and not self._router.would_draw(rolled_out.draw.task)
-        decision = self._router.observe(rolled_out.draw, group)
-        trains = len(group.scored) >= 2 if self._in_order else decision.route == "train"
+        avoidable = not drew and not self._router.would_draw(rolled_out.draw.task)
+        return Routed(rolled_out, group, self._router.observe(rolled_out.draw, group), avoidable)
+
+    def _route(self, rolled_out: RolledOut, unwanted: list[Rollout]) -> Routed:
+        routed = self._observe(rolled_out, drew=not self._sampler)
+        task, group = self._router.catalog[rolled_out.draw.task], routed.group
+        if self._sampler:
+            self._sampler.observe(task, group)
+        trains = routed.decision.route == "train"
+        if self._filter:
+            trains = len(group.scored) >= 2 and self._filter.trains(task, group)
         unwanted += [each for each in rolled_out.rollouts if not trains or each.verdict.reward is None]
         if trains:
             self._ready.append(rolled_out)
-        return Routed(rolled_out, group, decision, avoidable)
+        return routed
 
     def _can_leave_running(self, step: int) -> bool:
         pipeline = self._pipeline

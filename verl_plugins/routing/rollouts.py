@@ -22,8 +22,11 @@ class RolledOut:
     rollouts: list[Rollout]
     drawn_at: int  # the step
 
+    def scorable(self) -> list[Rollout]:
+        return [rollout for rollout in self.rollouts if rollout.verdict.reward is not None]
+
     def group(self) -> Group:
-        verdicts = [rollout.verdict for rollout in self.rollouts if rollout.verdict.reward is not None]
+        verdicts = [rollout.verdict for rollout in self.scorable()]
         best_reward = max((verdict.reward or 0.0 for verdict in verdicts), default=0.0)
         best = [verdict for verdict in verdicts if verdict.reward == best_reward]
         return Group(

@@ -23,6 +23,7 @@ class Draw(NamedTuple):
     chance: float = 1.0  # that its group will train
     pool: int = -1  # where it came from; -1 for a review or a probe of one task
     review: bool = False
+    rollouts: int | None = None  # None: the job's own group size
 
 
 class Router:

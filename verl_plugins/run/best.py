@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
+from .checkpoints import model_folder
 from .folder import flush, set_aside
 from .logs import write_json
 from .notices import warn
@@ -43,7 +44,7 @@ class BestPolicy:
         shutil.rmtree(copy, ignore_errors=True)
         moving.unlink(missing_ok=True)
         try:
-            shutil.copytree(checkpoint / "actor" / "huggingface", copy)
+            shutil.copytree(model_folder(checkpoint), copy)
             write_json(copy / RECORD, {"step": step, "shadow_success": success, "shadow_set": self._shadow_set})
             flush(copy.rglob("*"))
             if self._link.exists() and (self._success is None or not self._link.is_symlink()):

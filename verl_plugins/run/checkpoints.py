@@ -27,6 +27,12 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("global_step_"))
 
 
+def model_folder(checkpoint: Path) -> Path:
+    """Where verl puts the tokenizer, and with `hf_model` the weights. Megatron's is one level further down."""
+    megatrons = checkpoint / "actor" / "model" / "huggingface"
+    return megatrons if megatrons.is_dir() else checkpoint / "actor" / "huggingface"
+
+
 def begin(run: Path, step: int) -> Path:
     """Marks the folder as Ballast's, and as unfinished, before verl writes into it."""
     checkpoint = run / f"global_step_{step}"

@@ -47,7 +47,7 @@ class Journal:
         trained: list[Trained] | None = None,
     ) -> None:
         """`trained` has an entry for each scorable rollout. Without it, the group's plain advantages are logged."""
-        scorable = [each for each in rolled_out.rollouts if each.verdict.reward is not None]
+        scorable = rolled_out.scorable()
         plain = [{"advantage": each} for each in rolled_out.group().advantages() if each is not None]
         figures = [each._asdict() for each in trained] if trained else plain
         texts = read([each.keys[-1] for each in scorable])

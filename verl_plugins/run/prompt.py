@@ -22,5 +22,5 @@ def describe_prompt(settings: Settings) -> dict[str, Any]:
         "system_prompt": "\n\n".join(filter(None, parts)),
         "tools": tools,
         "tools_in": episode.tools_in,
-        "call_format": episode.call_format,
+        "call_format": episode.call_format if isinstance(episode.call_format, str) else "custom",
     }

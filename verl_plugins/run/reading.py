@@ -7,10 +7,11 @@ from typing import Any
 
 from ..errors import BadInput
 from ..files import read_jsonl
+from ..monitors.custom import as_findings
 from ..monitors.diagnosis import Diagnosis
 from ..monitors.window import Data, Finding, under
 from ..settings import Settings
-from .logs import ENDING, LOG_VERSION, METRICS, SETTINGS, as_numbers
+from .logs import ENDING, FINDINGS, LOG_VERSION, METRICS, SETTINGS, as_numbers
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class RunRecord:
             diagnosis.observe(step, data)
         diagnosis.finish()
         findings, ending = diagnosis.findings, self.document(ENDING)
+        findings += as_findings(self.document(FINDINGS).get("custom", {}))
         check = {"no_path": "path", "stalled": "signal", "outage": "correctness", "mask": "correctness"}.get(
             ending.get("cause", "")
         )

@@ -14,14 +14,15 @@ from ..routing.catalog import Catalog
 from ..routing.ending import Ending, EndingWatch
 from ..routing.filling import BatchFiller, Filled, Pipeline
 from ..routing.group import reaches
-from ..routing.rollouts import RolloutSource
+from ..routing.rollouts import RolledOut, RolloutSource
 from ..routing.router import Router
 from ..routing.scale import ScaleWatch
 from ..settings import Settings
 from .journal import Journal
-from .logs import ENDING, METRICS, SETTINGS, as_numbers, read_log, write_json
+from .logs import ENDING, FINDINGS, METRICS, SETTINGS, as_numbers, read_log, write_json
 from .metrics import prefixed, step_metrics, toolset_metrics
 from .notices import warn
+from .parts import RunParts
 
 MASTERED_SHADOW_SUCCESS = 0.9
 
@@ -51,11 +52,12 @@ class Supervisor:
         self._scale = ScaleWatch(settings.router, settings.scoring.success)
         self._groups_seen = step * batch_size
         self._warned: set[str] = set()
+        self._parts = parts = RunParts(settings)
         if state:
             self._load(state)
-        self._routing = settings.router.enable and not settings.router.observe_only
-        in_order = None if self._routing else stock_order(self._groups_seen)
-        self._filler = BatchFiller(self.router, source, batch_size, pipeline, in_order)
+        routes = settings.router.enable and not settings.router.observe_only
+        in_order = None if routes else stock_order(self._groups_seen)
+        self._filler = BatchFiller(self.router, source, batch_size, pipeline, in_order, parts.sampler, parts.filter)
         self.journal = Journal(folder, self.router, resume_after=step or None)
         self.ending: Ending | None = None
         self.seconds = 0.0  # spent on monitors and logs in this step
@@ -66,11 +68,19 @@ class Supervisor:
         saved = (shown_settings or settings).model_dump(exclude={"shadow": {"verifier"}})
         write_json(folder / SETTINGS, {"ballast": saved})
         (folder / ENDING).unlink(missing_ok=True)
+        self._write_findings()
 
     def fill(self, step: int) -> tuple[Filled, dict[str, float]]:
         filled = self._filler.fill(step, probe=self._endings.wants_probe)
+        return filled, self._record(step, filled)
+
+    def watch(self, step: int, groups: list[RolledOut]) -> dict[str, float]:
+        """In place of `fill`, for a step that verl has filled."""
+        return self._record(step, self._filler.watch(step, groups))
+
+    def _record(self, step: int, filled: Filled) -> dict[str, float]:
         self._groups_seen += len(filled.routed)
-        self.ending = self._endings.observe(filled)
+        self.ending = self._endings.observe(filled) if filled.routed or self.settings.runs("router") else None
         with self.timed():
             self.journal.write_groups(step, filled)
             for routed in filled.routed:
@@ -78,7 +88,7 @@ class Supervisor:
             if self.settings.router.enable and (misfit := self._scale.misfit()):
                 self._warn_once("scale", misfit)
             metrics = step_metrics(filled, self.router.catalog, self.settings) | self.router.metrics()
-        return filled, prefixed("ballast", metrics | self._toolset_metrics | {"beta": self.beta.beta})
+        return prefixed("ballast", metrics | self._toolset_metrics | {"beta": self.beta.beta})
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -88,7 +98,7 @@ class Supervisor:
 
     def observe_update(self, metrics: dict[str, Any]) -> None:
         """Moves beta for the next step."""
-        if (kl := metrics.get("actor/kl_loss")) is None:
+        if (kl := metrics.get("actor/kl_per_token", metrics.get("actor/kl_loss"))) is None:
             return
         metrics["ballast/kl"] = kl
         self.beta.observe(float(kl))
@@ -100,18 +110,27 @@ class Supervisor:
             if (gap := self._diagnosis.shadow_gap(step, data)) is not None:
                 metrics["ballast/shadow/gap"] = gap
             self.ending = self.final_ending(metrics)
-            for finding in self._announce(self._diagnosis.observe(step, data)):
+            if not self.settings.runs("monitors"):
+                return
+            if custom := self._parts.monitors.observe(step, data):
+                self._write_findings()
+            for finding in self._announce([*self._diagnosis.observe(step, data), *custom]):
                 if finding.check in self.settings.monitors.stop_on:
                     self.ending = self.ending or Ending(finding.check, finding.message)
 
     def finish(self, step: int) -> None:
-        self._announce(self._diagnosis.finish())
+        if self.settings.runs("monitors"):
+            self._announce(self._diagnosis.finish())
         if self.ending:
             write_json(self._folder / ENDING, {"step": step, **vars(self.ending)})
 
+    def _write_findings(self) -> None:
+        if (found := self._parts.monitors.found) or (self._folder / FINDINGS).exists():
+            write_json(self._folder / FINDINGS, {"custom": found})
+
     def _announce(self, findings: list[Finding]) -> list[Finding]:
         for finding in findings:
-            cause = self._diagnosis.findings[0]
+            cause = next(iter(self._diagnosis.findings), finding)
             symptom = (
                 "" if cause is finding else f" It may be a symptom: start with '{cause.check}', step {cause.step}."
             )
@@ -132,6 +151,8 @@ class Supervisor:
             "router": storage.state_dict(self.router),
             "endings": self._endings.state_dict(),
             "groups_seen": self._groups_seen,
+            "parts": self._parts.state_dict(),
+            "findings": self._parts.monitors.found,
         }
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -139,6 +160,8 @@ class Supervisor:
         storage.load_state_dict(self.router, state["router"])
         self._endings.load_state_dict(state["endings"])
         self._groups_seen = state["groups_seen"]
+        self._parts.load_state_dict(state.get("parts", {}))
+        self._parts.monitors.found = dict(state.get("findings", {}))
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat import TurnCache  # noqa: F401
 from ..prefixes.attention import tree_attention_on, use_tree_attention
 from ..prefixes.precision import is_small
 from .cache import PrefixCache

@@ -20,7 +20,7 @@ def locate(name: str) -> str:
             raise BadInput(f"{name}: no such folder")
         return name
     path = next(reversed(checkpoints.complete(path)), path)
-    for folder in (path / "actor" / "huggingface", path / "huggingface", path):
+    for folder in (checkpoints.model_folder(path), path / "huggingface", path):
         if (folder / "config.json").exists():
             return str(folder)
     raise BadInput(f"{name} holds no model and no finished checkpoint")

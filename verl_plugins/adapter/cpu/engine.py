@@ -18,12 +18,13 @@ from verl.utils.fsdp_utils import apply_fsdp2
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.utils import detach_tree, postprocess_batch_func
 
+from ...compat import packed_attention  # noqa: F401
 from ...errors import BadInput
-from ...prefixes.attention import TREE_ATTENTION, tree_attention, use_tree_attention
+from ...prefixes.attention import TREE_ATTENTION, use_tree_attention
 from ...prefixes.passes import SharedPasses
 from ...prefixes.scoring import ScoredRows
 
-PACKED_ATTENTION, packed_attention = TREE_ATTENTION, tree_attention  # their earlier names
+PACKED_ATTENTION = TREE_ATTENTION  # its earlier name
 MAX_THREADS = 8
 
 

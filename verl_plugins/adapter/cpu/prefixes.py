@@ -1,5 +1,5 @@
 """The earlier home of `verl_plugins.prefixes.tree`."""
 
-from ...prefixes.tree import PrefixTree
+from ...compat import PrefixTree
 
 __all__ = ["PrefixTree"]

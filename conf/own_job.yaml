@@ -1,0 +1,12 @@
+# @package _global_
+# What every plugin shares on a user's own job: the KL coefficient is the job's, unless ballast.kl.beta is set.
+defaults:
+  - /ballast
+  - _self_
+
+ballast:
+  kl:
+    beta: ${ballast_job_kl:}
+    adaptive: ${ballast_positive:${.beta}}
+    min_beta: ${ballast_floor:0.001,${.beta}}
+    max_beta: ${ballast_ceiling:0.5,${.beta}}

@@ -1,0 +1,8 @@
+# @package _global_
+# Truncated importance weights.
+defaults:
+  - /own_job
+  - _self_
+
+ballast:
+  plugins: {tis: true}

@@ -1,0 +1,87 @@
+"""What commit 18c36fd stored, and the names that it offered, still work. `format_1/README.md` says how it was made."""
+
+import importlib
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from launching import Launch
+from omegaconf import OmegaConf
+
+from verl_plugins.cli.main import build_parser, main
+from verl_plugins.cli.recipe import load_recipe
+from verl_plugins.config import PACKAGE
+from verl_plugins.run.logs import read_log
+from verl_plugins.sandbox.tools import Tool
+
+STORED = Path(__file__).with_name("format_1")
+NAMES = yaml.safe_load((STORED / "names.yaml").read_text())
+MODEL = "run/global_step_2/actor/huggingface"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("module", NAMES["imports"])
+def test_functions_and_classes_keep_their_places_and_arguments(module):
+    for name, arguments in NAMES["imports"][module].items():
+        found = getattr(importlib.import_module(module), name)
+        if arguments:
+            parameters = inspect.signature(found.function if isinstance(found, Tool) else found).parameters
+            assert [each for each in parameters if each in arguments] == arguments, name
+
+
+def test_the_first_attention_functions_give_causal_attention():
+    from verl_plugins.adapter.cpu.engine import packed_attention
+    from verl_plugins.adapter.cpu.prefixes import PrefixTree
+
+    query, key, value = torch.randn(3, 1, 2, 5, 4, generator=torch.Generator().manual_seed(0))
+    plain = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+    packed, _ = packed_attention(None, query, key, value, None, position_ids=torch.arange(5)[None], scaling=0.5)
+    torch.testing.assert_close(packed, plain)
+    torch.testing.assert_close(PrefixTree.of(list(range(5)), [0, 5]).attend(query, key, value, scale=0.5), plain)
+
+
+def test_config_keys_files_and_flags_are_still_there():
+    config = load_recipe("agent").config
+    assert [key for key in NAMES["settings"] if OmegaConf.select(config, key, default=...) is ...] == []
+    assert [name for name in NAMES["configs"] if not (PACKAGE / "conf" / f"{name}.yaml").exists()] == []
+    commands = build_parser()._subparsers._group_actions[0].choices
+    for command, flags in NAMES["flags"].items():
+        assert set(flags) <= set(commands[command]._option_string_actions)
+
+
+def test_the_commands_read_a_stored_run(stored, capsys):
+    def printed(*arguments):
+        assert main([*arguments, "--json"]) == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    assert printed("doctor", "run")[0]["findings"] == []
+    logged = [group["route"] for group in read_log(stored / "run/groups.jsonl")]
+    assert [line["route"] for line in printed("route", "run")] == logged and "train" in logged
+    (report,) = printed("eval", "run", "--recipe", "aftersales_cpu", "--tickets", "tickets.jsonl", "-k", "1")
+    assert report["tickets"] == 21 and report["reward"] > 0
+    printed("report", "run")
+    assert "at step 2" in (stored / "run/report.html").read_text()
+
+
+@pytest.mark.training
+def test_a_stored_run_resumes(stored):
+    state, groups = json.loads((stored / "run/global_step_2/ballast/state.json").read_text()), "run/groups.jsonl"
+    sizes = ("data.train_batch_size=4", "actor_rollout_ref.actor.ppo_mini_batch_size=4", "ballast.tickets.shadow=8")
+    given = (f"actor_rollout_ref.model.path={MODEL}", "data.train_files=tickets.jsonl")
+    run = Launch(stored, "aftersales_cpu", *sizes, *given, "trainer.total_training_steps=3")
+    assert [line["step"] for line in run.lines] == [0, 1, 2, 3] and run.steps[2]["ballast/beta"] == state["beta"][
+        "beta"
+    ]
+    assert (stored / groups).read_text().startswith((STORED / groups).read_text())
+    resumed = json.loads((run.run / "global_step_3/ballast/state.json").read_text())
+    assert resumed["groups_seen"] == len(run.groups) > state["groups_seen"] > 0

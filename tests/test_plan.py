@@ -1,0 +1,129 @@
+"""Which plugins a job gets, and what changes in it."""
+
+import copy
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from verl_plugins.adapter import launch
+from verl_plugins.cli.main import main
+from verl_plugins.cli.recipe import load_recipe
+from verl_plugins.errors import BadInput
+from verl_plugins.plugins.builtin import PLUGINS
+from verl_plugins.plugins.plan import make_plan
+
+NAMES = [plugin.name for plugin in PLUGINS]
+ACTOR = "actor_rollout_ref.actor"
+GRPO = ("algorithm.adv_estimator=grpo", "actor_rollout_ref.rollout.n=4", f"{ACTOR}.use_kl_loss=true")
+EXAMPLES = Path(__file__).parents[2] / "shared/verl-jobs.jsonl"
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments):
+        assert main(["plan", *arguments, "--json"]) == 0
+        shown = json.loads(capsys.readouterr().out)
+        return {name: each["reason"] for name, each in shown["plugins"].items() if not each["on"]}, shown["changed"]
+
+    return run
+
+
+def flat(node, prefix=""):
+    if not isinstance(node, dict):
+        return {prefix[1:]: node}
+    return {key: value for name, child in node.items() for key, value in flat(child, f"{prefix}.{name}").items()}
+
+
+def test_every_set_of_plugins_runs_just_those():
+    job = load_recipe("ppo_trainer", [*GRPO, "+verifier=math", f"+plugin=[{','.join(NAMES)}]"], with_verl=True)
+    assert job.settings.plugins == dict.fromkeys(NAMES, True)
+    for names in (each for size in range(1, len(NAMES) + 1) for each in itertools.combinations(NAMES, size)):
+        made = make_plan(job.config, job.settings.model_copy(update={"plugins": dict.fromkeys(names, True)}))
+        assert tuple(name for name, choice in made.plugins.items() if choice.on) == names
+        assert bool(made.changed) == bool({"verifier", "tis"} & set(names))
+
+
+@pytest.mark.parametrize(
+    ("override", "aside"),
+    [
+        ("actor_rollout_ref.rollout.n=1", {"router"}),
+        ("reward.reward_model.enable=true", {"router"}),
+        ("trainer.v1.sampler.custom_sampler.path=mine.py", {"router"}),
+        ("algorithm.filter_groups={enable: true, metric: acc}", {"router"}),
+        (f"{ACTOR}.policy_loss.loss_mode=gspo", {"call_ratio"}),
+        (f"{ACTOR}.use_kl_loss=false", {"adaptive_kl"}),
+        ("algorithm.rollout_correction.rollout_is=sequence", {"tis"}),
+        ("+ballast.plugins.tis=false", {"tis"}),
+        ("distillation.enabled=true", {"router", "adaptive_kl", "tis", "call_ratio"}),
+        ("ballast.router.observe_only=true", {"router", "adaptive_kl", "tis", "call_ratio"}),
+        ("trainer.use_v1=false", set(NAMES)),
+        ("ballast.enable=false", set(NAMES)),
+    ],
+)
+def test_the_jobs_own_choices_win(plan, override, aside):
+    found, changed = plan(*GRPO, override)
+    assert found.keys() == aside | {"verifier"}
+    assert changed.keys() == (set() if "tis" in aside else {"algorithm.rollout_correction.rollout_is"})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([f"{ACTOR}.use_kl_loss=true"], {f"{ACTOR}.kl_loss_coef": [0.001, 0.2]}),
+        (["algorithm.use_kl_in_reward=true"], {"algorithm.kl_ctrl.kl_coef": [0.001, 0.2]}),
+        ([], {f"{ACTOR}.use_kl_loss": [False, True], f"{ACTOR}.kl_loss_coef": [0.001, 0.2]}),
+    ],
+)
+def test_an_explicit_beta_wins_and_is_announced(plan, overrides, expected):
+    aside, changed = plan("+plugin=adaptive_kl", "ballast.kl.beta=0.2", *overrides)
+    assert changed == expected and "adaptive_kl" not in aside
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["+plugin=router"], "router: actor_rollout_ref.rollout.n=1"),
+        (["+plugin=adaptive_kl"], "has no KL term"),
+        (["+plugin=verifier"], "+verifier=math"),
+        (["+plugin=call_ratio", f"{ACTOR}.policy_loss.loss_mode=gspo"], "loss_mode=gspo"),
+        (["+ballast.plugins.ruter=true"], "no plugin 'ruter'"),
+        (["--config-name=aftersales", "+plugin=router"], "A recipe has them all"),
+    ],
+)
+def test_a_plugin_that_is_asked_for_and_cannot_work_is_refused(capsys, arguments, cause):
+    assert main(["plan", *arguments]) == 2 and cause in capsys.readouterr().err
+
+
+def test_a_launch_changes_only_what_it_announces():
+    overrides = ["+plugin=ballast", "+verifier=math", "ballast.kl.beta=0.2", "trainer.default_local_dir=/run"]
+    config = load_recipe("ppo_trainer", [*overrides, *GRPO[:2]], with_verl=True).config
+    before = flat(OmegaConf.to_container(copy.deepcopy(config)))
+    announced = launch.prepare(config).changed
+    changed = {key for key, value in flat(OmegaConf.to_container(config)).items() if before.get(key) != value}
+    assert {key for key in changed if not key.startswith("ballast.")} == {*announced, "trainer.v1.trainer_mode"}
+
+
+@pytest.mark.skipif(not EXAMPLES.exists(), reason="needs the command lines of verl's examples")
+def test_verls_examples_take_the_plugin_and_keep_their_kl(plan):
+    for line in EXAMPLES.read_text().splitlines():
+        aside, changed = plan(*json.loads(line)["overrides"], "+plugin=ballast")
+        assert "monitors" not in aside and changed.keys() <= {"algorithm.rollout_correction.rollout_is"}
+
+
+@pytest.mark.parametrize(
+    ("section", "cause"),
+    [
+        ("router.sampler={rollouts: 2}", "_target_ is not set"),
+        ("router.sampler={_target_: no.such:Class}", "cannot load no.such:Class"),
+        ("router.sampler={_target_: verl_plugins.routing.filters.KeepAll}", "has no draw"),
+        ("router.group_filter={_target_: verl_plugins.routing.filters.KeepAll, gap: 1}", "takes no arguments"),
+        ("monitors.custom.mine={_target_: builtins.dict}", "has no check"),
+        ("episode.call_format={_target_: io.StringIO}", "has no opening"),
+    ],
+)
+def test_a_part_that_cannot_work_is_refused_before_the_run(section, cause):
+    with pytest.raises(BadInput, match=cause):
+        launch.prepare(load_recipe("aftersales_cpu", [f"++ballast.{section}"], with_verl=True).config)

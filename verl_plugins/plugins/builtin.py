@@ -1,0 +1,151 @@
+"""Ballast's plugins."""
+
+from collections.abc import Iterator
+
+from ..settings import TisSettings
+from .plugin import Changes, Plugin
+
+REWARD_FUNCTION = "pkg://verl_plugins.reward"
+DAPO_FILTER = "verl_plugins.routing.filters.RewardsDiffer"
+REWARD_METRICS = ("score", "reward", "seq_reward", "seq_final_reward")
+DISTILLATION = "distillation.enabled: the job has a loss of its own"
+
+
+def verl_level(tis: TisSettings) -> str | None:
+    """verl's name for these importance weights, if it has them."""
+    if tis.level == "token":
+        return "token"
+    return "sequence" if (tis.level, tis.form) == ("trajectory", "product") else None
+
+
+class Monitors(Plugin):
+    """Watches a run, and leaves its weights as they would have been."""
+
+    name, purpose, changes_training = "monitors", "diagnoses the run and writes report.html", False
+
+
+class Verifier(Plugin):
+    """Scores rollouts with the config's `verifier` section."""
+
+    name, purpose, changes_training = "verifier", "scores the rollouts", False
+
+    def conflicts(self) -> Iterator[str]:
+        if not self.config.get("verifier"):
+            yield "no verifier is chosen: add one, as in +verifier=math"
+
+    def own_choice(self) -> str | None:
+        reward = self.config.reward
+        if reward.custom_reward_function.path not in (None, REWARD_FUNCTION):
+            return "the job has its own reward.custom_reward_function"
+        if reward.reward_model.enable and not reward.custom_reward_function.path:
+            return "the job has its own reward model"
+        return None
+
+    def changes(self) -> Changes:
+        function = self.config.reward.custom_reward_function
+        scored_in_sandbox = self.config.data.custom_cls.name == "TicketDataset" and not self.own_choice()
+        if scored_in_sandbox or function.path == REWARD_FUNCTION:
+            return {}
+        values = {"path": REWARD_FUNCTION, "name": "compute_score"}
+        values |= {"reward_kwargs.verifier": "${verifier}", "reward_kwargs.ballast": "${ballast}"}
+        return {f"reward.custom_reward_function.{key}": value for key, value in values.items()}
+
+
+class Router(Plugin):
+    """Takes the place of verl's data loader and of its choice of finished groups."""
+
+    name, purpose = "router", "chooses the tasks, and the groups that train"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        config, reward_model = self.config, self.config.reward.reward_model
+        if (size := self.rollout.n) < 2:
+            yield f"actor_rollout_ref.rollout.n={size}: a group needs at least 2 rollouts to compare; set it to 4"
+        if self.rollout.temperature <= 0:
+            yield "actor_rollout_ref.rollout.temperature must be above 0, or a group's rollouts are all the same"
+        if reward_model.enable and not reward_model.enable_resource_pool:
+            yield (
+                "a colocated reward model scores only after the batch is chosen, too late for routing: "
+                "set reward.reward_model.enable_resource_pool=true"
+            )
+        if (sampler := config.trainer.v1.sampler.custom_sampler) and sampler.path:
+            yield "the job's own trainer.v1.sampler.custom_sampler chooses its groups"
+        if self._has_filter() and (metric := config.algorithm.filter_groups.metric) not in REWARD_METRICS:
+            yield f"the job filters groups by {metric}, and the router sees only their rewards"
+        if config.algorithm.adv_estimator == "remax":
+            yield "algorithm.adv_estimator=remax needs a greedy baseline, which routed groups do not have"
+        if config.distillation.enabled:
+            yield "distillation.enabled: a teacher has something to teach on every group"
+
+    def changes(self) -> Changes:
+        return {"ballast.router.group_filter": {"_target_": DAPO_FILTER}} if self._has_filter() else {}
+
+    def _has_filter(self) -> bool:
+        return bool(self.config.algorithm.filter_groups.enable and not self.settings.router.group_filter)
+
+
+class AdaptiveKl(Plugin):
+    """Steers the job's KL coefficient towards a target KL."""
+
+    name, purpose = "adaptive_kl", "adapts the KL coefficient, from its first value on"
+
+    def switched_off(self) -> str | None:
+        return "ballast.kl.adaptive=false" if self.settings.kl.beta and not self.settings.kl.adaptive else None
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        algorithm = self.config.algorithm
+        has_term = self.actor.use_kl_loss or algorithm.use_kl_in_reward or self.settings.on_own_job
+        if not (has_term and self.settings.kl.beta):
+            yield "the job has no KL term: set actor_rollout_ref.actor.use_kl_loss=true and a kl_loss_coef above 0"
+        elif algorithm.use_kl_in_reward and not self.actor.use_kl_loss and algorithm.kl_ctrl.type != "fixed":
+            yield f"algorithm.kl_ctrl.type={algorithm.kl_ctrl.type} already adapts it"
+        if self.config.distillation.enabled:
+            yield DISTILLATION
+
+
+class Tis(Plugin):
+    """Truncated importance sampling, which corrects for rollouts that are stale or from a different engine."""
+
+    name, purpose = "tis", "weighs tokens by their truncated importance"
+
+    def switched_off(self) -> str | None:
+        return None if self.settings.tis.enable else "ballast.tis.enable=false"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        correction = self.config.algorithm.rollout_correction
+        if correction.rollout_is is not None:
+            yield f"the job has its own weights, algorithm.rollout_correction.rollout_is={correction.rollout_is}"
+        if correction.bypass_mode:
+            yield "algorithm.rollout_correction.bypass_mode leaves no old policy to weight by"
+        if self.config.distillation.enabled:
+            yield DISTILLATION
+
+    def own_choice(self) -> str | None:
+        return None if self.rollout.calculate_log_probs else "the job has rollout.calculate_log_probs=false"
+
+    def changes(self) -> Changes:
+        changes: Changes = {"actor_rollout_ref.rollout.calculate_log_probs": True}
+        if level := verl_level(self.settings.tis):
+            changes["algorithm.rollout_correction.rollout_is"] = level
+            changes["algorithm.rollout_correction.rollout_is_threshold"] = self.settings.tis.cap
+        return changes
+
+
+class CallRatio(Plugin):
+    """Replaces PPO's ratio for each token with one for each tool call."""
+
+    name, purpose = "call_ratio", "clips one ratio for each tool call that Ballast's agent loop has marked"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if (mode := self.actor.policy_loss.loss_mode) != "vanilla":
+            yield f"the job has its own ratio, policy_loss.loss_mode={mode}"
+        if self.actor.use_kl_loss and self.actor.kl_loss_type not in ("low_var_kl", "k3"):
+            yield f"its loss has only the k3 estimator, and the job has kl_loss_type={self.actor.kl_loss_type}"
+        if self.config.distillation.enabled:
+            yield DISTILLATION
+
+
+PLUGINS: tuple[type[Plugin], ...] = (Monitors, Verifier, Router, AdaptiveKl, Tis, CallRatio)

@@ -1,0 +1,26 @@
+"""Group filters, which can take the place of the routing table's choice of groups."""
+
+from typing import Protocol
+
+from .catalog import Task
+from .group import Group
+
+
+class GroupFilter(Protocol):
+    """Answers: does this finished group train? It is asked only of groups with at least two scorable rollouts."""
+
+    def trains(self, task: Task, group: Group) -> bool: ...
+
+
+class KeepAll:
+    """Trains on every group, as stock GRPO does."""
+
+    def trains(self, task: Task, group: Group) -> bool:
+        return True
+
+
+class RewardsDiffer:
+    """DAPO's filter: a group trains unless its rewards are all the same."""
+
+    def trains(self, task: Task, group: Group) -> bool:
+        return min(group.scored) < max(group.scored)

@@ -1,0 +1,64 @@
+"""Task samplers, which can take the place of the router's own choice of tasks."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from .catalog import Catalog, Task
+from .group import Group
+from .router import Draw
+
+HARD_UP_TO, NORMAL_UP_TO = 0.25, 0.75
+RARE_WEIGHT = 0.2
+
+
+class TaskSampler(Protocol):
+    """Answers: which tasks next, and how many rollouts of each?"""
+
+    def draw(self, tasks: Catalog, count: int) -> list[Draw]:
+        """At most `count`. A step may ask several times, until enough groups train."""
+
+    def observe(self, task: Task, group: Group) -> None:
+        """Comes for every finished group, whether it trains or not."""
+
+
+class InOrder:
+    """Takes the tasks' positions from an endless iterator, such as verl's own order."""
+
+    def __init__(self, positions: Iterator[int]) -> None:
+        self._positions = positions
+
+    def draw(self, tasks: Catalog, count: int) -> list[Draw]:
+        return [Draw(position) for position in itertools.islice(self._positions, count)]
+
+    def observe(self, task: Task, group: Group) -> None:
+        """The order does not depend on rewards."""
+
+
+def weight_of(mean_reward: float) -> float:
+    return 1.0 if HARD_UP_TO < mean_reward <= NORMAL_UP_TO else RARE_WEIGHT
+
+
+class DifficultyPools:
+    """Draws a task less often while its latest group was easy or hard, as prime-rl does."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._weights: dict[str, float] = {}
+
+    def draw(self, tasks: Catalog, count: int) -> list[Draw]:
+        weights = np.array([self._weights.get(name, 1.0) for name in tasks.ids])
+        chosen = self._rng.choice(len(tasks), min(count, len(tasks)), replace=False, p=weights / weights.sum())
+        return [Draw(int(position)) for position in chosen]
+
+    def observe(self, task: Task, group: Group) -> None:
+        if group.scored:
+            self._weights[task.id] = weight_of(group.mean)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._weights, "rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._weights, self._rng.bit_generator.state = dict(state["weights"]), state["rng"]
