@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo demo-real test test-quick lint
+.PHONY: setup demo demo-real test test-quick lint docs
 
 setup: .venv/installed
 
@@ -26,3 +26,6 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: setup
+	$(BIN)/python scripts/settings_page.py > docs/settings.md

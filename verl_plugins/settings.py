@@ -1,4 +1,4 @@
-"""The `ballast` config section: its types, limits and defaults."""
+"""The `ballast` config section: its types, limits and defaults. `make docs` turns this into docs/settings.md."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -15,94 +15,161 @@ CallFormat = Literal["hermes", "qwen3_coder", "compact"] | Section
 
 
 class DomainSettings(Declared):
-    target: str | None = None  # "package.module:NAME" or "path/to/file.py:NAME"; None: a plain verl data set
+    """The sandbox that tickets are worked in. See [domains](new-domain.md)."""
+
+    target: str | None = None
+    """The Domain, as `package.module:NAME` or `file.py:NAME`. Leave it unset for a plain verl data set."""
     wording: str | None = None
+    """Which of the domain's wordings to use. The default is its first."""
     disabled_tools: list[str] = Field(default_factory=list)
-    options: dict[str, Any] = Field(default_factory=dict)  # for a target that is a function of the settings
+    """Tools that the model is not given. Tickets that need one wait in quarantine."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Your own values, for a target that is a function of the settings."""
 
 
 class TauSettings(Declared):
-    data_dir: str | None = None  # tau2-bench's retail folder
-    exact: bool = False  # the benchmark's own tools and verdict, faults included
+    """The [tau2-bench retail recipe](../recipes/tau_retail/README.md)."""
+
+    data_dir: str | None = None
+    """tau2-bench's retail folder."""
+    exact: bool = False
+    """Use the benchmark's own tools and verdict, with their faults."""
 
 
 class CustomerSettings(Declared):
-    """A model plays the customer if `url`, the base of an OpenAI-compatible API, is set."""
+    """A model that plays the customer, in place of the scripted one."""
 
     url: str | None = None
+    """The base of an OpenAI-compatible API. Setting it turns the simulated customer on."""
     model: str | None = None
+    """The model's name on that server."""
     api_key_env: str | None = None
+    """The environment variable that holds the key."""
     temperature: float = Field(default=0.7, ge=0)
-    timeout_s: float = Field(default=30.0, gt=0)  # of one request
-    reply_timeout_s: float = Field(default=600.0, gt=0)  # with queueing and retries
+    """The customer's sampling temperature."""
+    timeout_s: float = Field(default=30.0, gt=0)
+    """The time allowed for one request."""
+    reply_timeout_s: float = Field(default=600.0, gt=0)
+    """The time allowed for a reply, with queueing and retries."""
     retries: int = Field(default=3, ge=0)
+    """How often a failed request is sent again."""
     concurrency: int = Field(default=16, ge=1)
+    """The most requests in flight from each worker."""
 
 
 class TicketSettings(Declared):
-    """The tickets behind `split:train`, `split:shadow` and `split:test`: those of `file`, or else the domain's own."""
+    """The [tickets](tickets.md) behind `split:train`, `split:shadow` and `split:test`."""
 
     file: str | None = None
-    shadow_share: float = Field(default=0.2, gt=0, lt=1)  # of the file's tickets that name no split
+    """Your ticket file. Without one, the domain generates tickets."""
+    shadow_share: float = Field(default=0.2, gt=0, lt=1)
+    """Of the file's tickets that name no split, the share that is held out."""
     seed: int = Field(default=0, ge=0)
+    """The seed of generated tickets."""
     train: int = Field(default=4000, ge=1)
+    """How many training tickets are generated."""
     shadow: int = Field(default=800, ge=1)
+    """How many shadow tickets are generated."""
     test: int = Field(default=800, ge=1)
-    kinds: list[str] | None = None  # None: all
+    """How many test tickets are generated."""
+    kinds: list[str] | None = None
+    """Keep only tickets of these kinds."""
 
 
 class EpisodeSettings(Declared):
+    """The form and the limits of [an episode](tickets.md#an-episode)."""
+
     call_format: CallFormat = "hermes"
+    """How calls are written: `hermes`, `qwen3_coder`, `compact`, or [your own class](extending.md)."""
     tools_in: Literal["template", "system_prompt", "signatures", "nowhere"] = "template"
+    """Where tools are listed: `template`, `system_prompt`, `signatures` or `nowhere`."""
     max_turns: int = Field(default=32, ge=1)
+    """An episode ends after this many turns of the model."""
     max_turn_tokens: int = Field(default=512, ge=1)
+    """An episode ends at a turn that reaches this many tokens."""
     max_calls_per_turn: int = Field(default=16, ge=1)
+    """The most calls of one turn that are run."""
     max_result_chars: int = Field(default=16_000, ge=100)
+    """A longer tool result is cut."""
     tool_timeout_s: float = Field(default=30.0, gt=0)
+    """A slower tool makes the episode unscorable."""
     generation_timeout_s: float = Field(default=1800.0, gt=0)
-    seeded: bool = False  # seed each generation from the task, step and sample
+    """A slower generation makes the episode unscorable."""
+    seeded: bool = False
+    """Seed each generation from the task, the step and the sample's number."""
 
 
 class ThriftSettings(Declared):
-    """Savings on training episodes. Shadow evaluation plays every episode alone and to its end."""
+    """[Savings on training episodes](router.md#cheaper-episodes). Shadow episodes are always played in full."""
 
-    share_turns: bool = False  # siblings generate once the tokens that they would have drawn alike
-    end_doomed: bool = False  # at a write that caps the reward at 0; for the state verifier
-    max_wasted_calls: int | None = Field(default=None, ge=1)  # failed or repeated calls that end an episode
+    share_turns: bool = False
+    """A group's rollouts generate once the tokens that they would have drawn alike."""
+    end_doomed: bool = False
+    """End an episode at a write that has capped its reward at 0."""
+    max_wasted_calls: int | None = Field(default=None, ge=1)
+    """End an episode after this many failed or repeated calls."""
 
 
 class ScoringSettings(Declared):
+    """How [verifiers](verifiers.md) are run."""
+
     success: float = 0.9
+    """A reward of at least this is a success."""
     timeout_s: float = Field(default=60.0, gt=0)
+    """A slower verdict makes the rollout unscorable."""
     processes: int = Field(default=2, ge=1)
-    max_unscorable: float = Field(default=0.5, gt=0, le=1)  # a larger share, for `outage_steps` in a row, stops the run
+    """Verifier processes for each worker."""
+    max_unscorable: float = Field(default=0.5, gt=0, le=1)
+    """A step fails if at least this share of its rollouts is unscorable."""
     outage_steps: int = Field(default=5, ge=1)
+    """The run stops after this many failed steps in a row."""
 
 
 class ShadowSettings(Declared):
+    """Evaluation on [the shadow set](monitors.md#the-shadow-set)."""
+
     every: int = Field(default=25, ge=0)
-    verifier: dict[str, Any] | None = None  # None: the training verifier
+    """Steps between evaluations, in a recipe. Your own job keeps its `trainer.test_freq`."""
+    verifier: dict[str, Any] | None = None
+    """A stricter verifier for the shadow set. The default is the training verifier."""
 
 
 CHECKS = ("path", "signal", "correctness", "entropy", "shadow_gap")
 
 
 class MonitorSettings(Declared):
+    """The limits of [the monitors](monitors.md)."""
+
     path_every: int = Field(default=50, ge=1)
+    """Steps between `path` checks."""
     signal_every: int = Field(default=100, ge=1)
-    window: int = Field(default=5, ge=3)  # steps behind the entropy, shadow-gap and business checks
+    """Steps between `signal` checks."""
+    window: int = Field(default=5, ge=3)
+    """How many steps the entropy, shadow-gap and business checks look back."""
     min_path_rate: float = Field(default=0.05, ge=0)
+    """The least share of groups that must have a positive reward."""
     max_missing_tool_share: float = Field(default=0.25, gt=0)
+    """The largest share of tasks that may wait for a missing tool."""
     max_rollout_kl: float = Field(default=0.05, gt=0)
+    """The largest KL between the rollout engine and the trainer."""
     max_ppo_kl: float = Field(default=0.1, gt=0)
+    """The largest KL that one batch's updates may cause."""
     max_clip_fraction: float = Field(default=0.3, gt=0)
+    """The largest share of tokens whose ratio is clipped."""
     min_action_entropy: float = Field(default=0.6, ge=0)
+    """The least entropy over the tools called, in nats."""
     max_shadow_gap: float = Field(default=0.15, gt=0)
-    business: dict[str, float] = Field(default_factory=lambda: {"transfer_rate": 0.2})  # allowed rise; negative: fall
-    stop_on: list[str] = Field(default_factory=list)  # these checks save and stop; the others warn
-    custom: dict[str, Section] = Field(default_factory=dict)  # monitors of your own, by name
+    """How far training reward may be above shadow reward."""
+    business: dict[str, float] = Field(default_factory=lambda: {"transfer_rate": 0.2})
+    """By metric, how far it may rise from the start. A negative number limits a fall."""
+    stop_on: list[str] = Field(default_factory=list)
+    """These checks save the run and stop it. The others only warn."""
+    custom: dict[str, Section] = Field(default_factory=dict)
+    """[Your own monitors](extending.md#a-monitor), by name."""
     mask_guard: bool = True
+    """Stop the run if tool or customer tokens would be trained on."""
     report_every_s: float = Field(default=120.0, gt=0)
+    """Seconds between refreshes of report.html."""
 
     @model_validator(mode="after")
     def _checks_exist(self) -> Self:
@@ -113,14 +180,24 @@ class MonitorSettings(Declared):
 
 
 class KlSettings(Declared):
+    """[The KL coefficient](training-step.md#adaptive-beta), beta."""
+
     adaptive: bool = True
+    """Steer beta towards the target. If false, it keeps its first value."""
     beta: float = Field(default=0.05, ge=0)
+    """The first value. With `+plugin`, the default is the job's own coefficient."""
     target: float = Field(default=0.10, gt=0)
+    """The KL per generated token that is aimed at."""
     min_beta: float = Field(default=0.001, gt=0)
+    """Beta never falls below this."""
     max_beta: float = Field(default=0.5, gt=0)
+    """Beta never rises above this."""
     factor: float = Field(default=1.5, gt=1)
-    high: float = Field(default=1.5, ge=1)  # beta rises above high x target
-    low: float = Field(default=0.5, gt=0, le=1)  # and falls below low x target
+    """One adjustment multiplies or divides beta by this."""
+    high: float = Field(default=1.5, ge=1)
+    """Beta rises when the KL is above this many times the target."""
+    low: float = Field(default=0.5, gt=0, le=1)
+    """Beta falls when the KL is below this many times the target."""
 
     @model_validator(mode="after")
     def _beta_in_range(self) -> Self:
@@ -130,58 +207,105 @@ class KlSettings(Declared):
 
 
 class AdvantageSettings(Declared):
-    favour_hard: float = Field(default=0.0, ge=0, le=1)  # a group weighs its failures per success, to this power
+    """[Advantages](training-step.md#from-rewards-to-advantages), when the router is on."""
+
+    favour_hard: float = Field(default=0.0, ge=0, le=1)
+    """A group's advantages are multiplied by its failures per success, to this power."""
 
 
 class RatioSettings(Declared):
+    """[The clipped ratio](training-step.md#ratio-levels)."""
+
     level: Level = "tool_call"
+    """What gets one ratio: a `token`, a `tool_call` or a `trajectory`."""
     form: Form = "product"
-    clip_low: float | None = Field(default=None, gt=0, le=1)  # None: the level's default
+    """The `product` of its tokens' ratios, or their `geometric` mean."""
+    clip_low: float | None = Field(default=None, gt=0, le=1)
+    """How far below 1 the ratio is clipped. Each level has a default."""
     clip_high: float | None = Field(default=None, gt=0)
+    """How far above 1 the ratio is clipped. Each level has a default."""
 
 
 class TisSettings(Declared):
+    """[Truncated importance sampling](training-step.md#importance-weights)."""
+
     enable: bool = True
+    """Weigh tokens by their importance."""
     level: Level = "token"
+    """What gets one weight: a `token`, a `tool_call` or a `trajectory`."""
     form: Form = "product"
+    """The `product` of its tokens' weights, or their `geometric` mean."""
     cap: float = Field(default=2.0, ge=1)
+    """The largest weight."""
 
 
 class RouterSettings(Declared):
+    """[The router](router.md)."""
+
     enable: bool = True
+    """If false, tasks come in verl's order, and every group with two scorable rollouts trains."""
     observe_only: bool = False
-    sampler: Section | None = None  # draws the tasks in the router's place
-    group_filter: Section | None = None  # says which groups train, in the routing table's place
+    """Train as stock verl would, and only log the routes."""
+    sampler: Section | None = None
+    """[A class that draws the tasks](extending.md#a-task-sampler) in the router's place."""
+    group_filter: Section | None = None
+    """[A class that says which groups train](extending.md#a-group-filter), in place of the routes."""
     min_std: float = Field(default=0.05, gt=0)
-    needs_success: bool | Literal["always"] = False  # only groups with a success train; true: of tasks with stages
-    no_reward: float = 0.0  # a reward counts as positive above this
+    """A group trains only if its rewards have at least this standard deviation."""
+    needs_success: bool | Literal["always"] = False
+    """With `always`, only groups with a success train. `true` asks that only of tasks with stages."""
+    no_reward: float = 0.0
+    """A reward counts as progress only above this."""
     patience: int = Field(default=4, ge=1)
+    """A task is set aside after this many groups in a row without progress."""
     kind_patience: int = Field(default=256, ge=1)
+    """A kind that never succeeded is quarantined after this many such groups."""
     kind_patience_steps: int = Field(default=3, ge=1)
-    first_interval: int = Field(default=8, ge=1)  # steps until a waiting task's first return; it doubles each time
+    """Those groups must also span this many steps."""
+    first_interval: int = Field(default=8, ge=1)
+    """Steps until a waiting task first returns. The wait doubles each time."""
     max_interval: int = Field(default=512, ge=1)
+    """The longest wait, in steps."""
     review_share: float = Field(default=0.1, gt=0, le=1)
+    """The largest share of a step's tasks that are mastered or quarantined ones, tried again."""
     explore: float = Field(default=0.2, gt=0, le=1)
-    hope: float = Field(default=0.0, ge=0, le=1)  # what a failing group that did not train is worth
-    focus: float = Field(default=1.0, ge=0, le=8)  # a pool is drawn from by its groups' worth, to this power
+    """The share of draws that is spread evenly over the kinds."""
+    hope: float = Field(default=0.0, ge=0, le=1)
+    """Raise it to keep drawing kinds that fail. At 1, a failing group counts like one that trained."""
+    focus: float = Field(default=1.0, ge=0, le=8)
+    """Raise it to draw more from the pools whose groups train most often. At 0 that plays no part."""
     stages: bool = True
+    """Train a task that has stages one stage at a time, until it succeeds."""
     unlock_rate: float = Field(default=0.75, gt=0, le=1)
+    """The next stage opens when this share of recent rollouts passes the current one."""
     unlock_window: int = Field(default=16, ge=1)
-    budget: float = Field(default=4.0, ge=1)  # a step draws at most this many batches of tasks
-    min_fill: float = Field(default=1.0, gt=0, le=1)  # a batch this full is not refilled
-    shrink_short: bool = False  # a mini-batch that is short of groups weighs less in proportion
+    """How many recent rollouts that looks at."""
+    budget: float = Field(default=4.0, ge=1)
+    """A step draws at most this many batches of tasks."""
+    min_fill: float = Field(default=1.0, gt=0, le=1)
+    """No more tasks are drawn once the batch is expected to be this full."""
+    shrink_short: bool = False
+    """Scale down the gradient of a mini-batch that is short of groups."""
     empty_steps: int = Field(default=5, ge=1)
+    """The run ends after this many steps, and one more, in which no group trained."""
 
 
 class CpuSettings(Declared):
-    fork_workers: bool = True  # start a local run's Ray workers from one process that has imported verl
-    meter: str | None = None  # a file in which the engine counts its training tokens, a line for each weight version
-    # Faults that the engine can serve on purpose, to study their correction:
+    """The back end for CPUs."""
+
+    fork_workers: bool = True
+    """Start a local run's Ray workers from one process that has imported verl, which is faster."""
+    meter: str | None = None
+    """A file in which the engine counts its training tokens, a line for each step."""
     weight_lag: int = Field(default=0, ge=0)
+    """Sample with weights that are this many steps old, to study their correction."""
     weight_bits: int | None = Field(default=None, ge=2, le=16)
+    """Sample with weights rounded to this many bits, for the same purpose."""
 
 
 class ScratchModel(Declared):
+    """The size of a new Llama, trained from random weights."""
+
     hidden_size: int = Field(default=128, ge=8)
     intermediate_size: int = Field(default=256, ge=8)
     num_hidden_layers: int = Field(default=3, ge=1)
@@ -189,22 +313,39 @@ class ScratchModel(Declared):
 
 
 class SftSettings(Declared):
-    base_model: str | None = None  # None: the recipe's model, or with `scratch` a new one
+    """`ballast sft`, which makes a start policy."""
+
+    base_model: str | None = None
+    """The model to fine-tune. The default is the recipe's, or with `scratch` a new one."""
     scratch: ScratchModel | None = None
-    flawed: bool = False  # demonstrations with the domain's bad habits
+    """Train a tiny Llama from random weights. `{}` gives the default size."""
+    flawed: bool = False
+    """Give the demonstrations the domain's bad habits."""
     tickets: int = Field(default=2000, ge=1)
-    repeats: dict[str, float] = Field(default_factory=dict)  # demonstrations per ticket, by kind; 0.5: every other one
+    """How many tickets are demonstrated."""
+    repeats: dict[str, float] = Field(default_factory=dict)
+    """Demonstrations per ticket, by kind. The default is 1, and 0.5 takes every other ticket."""
     epochs: int = Field(default=1, ge=1)
+    """Passes over the demonstrations."""
     batch_size: int = Field(default=32, ge=1)
+    """Demonstrations per update."""
     lr: float = Field(default=1e-5, gt=0)
+    """The peak learning rate."""
     seed: int = Field(default=0, ge=0)
+    """The seed of the habits and of training."""
 
 
 class Settings(Declared):
-    enable: bool = True  # false: verl's own trainer, on the same tickets and Verifier
-    plugins: dict[str, bool] = Field(default_factory=dict)  # those asked for; from the launch on, those that run
+    """The settings that belong to no section."""
+
+    enable: bool = True
+    """If false, verl's own trainer runs, on the same tickets and verifier."""
+    plugins: dict[str, bool] = Field(default_factory=dict)
+    """The [plugins](plugins.md) asked for. `+plugin` fills it in, and the launch replaces it with those that run."""
     seed: int = Field(default=0, ge=0)
-    deterministic: bool = False  # seeded generations, and refills in waves: nothing depends on timing
+    """The seed of the router's draws, and on a CPU of sampling."""
+    deterministic: bool = False
+    """[Make a run repeat exactly](reliability.md#deterministic-mode), at some cost in speed."""
     domain: DomainSettings = Field(default_factory=DomainSettings)
     tau: TauSettings = Field(default_factory=TauSettings)
     customer: CustomerSettings = Field(default_factory=CustomerSettings)
