@@ -16,6 +16,7 @@ from rich.table import Table
 from stages import Stage, StageFailed, run_stages
 
 from verl_plugins.cli.recipe import load_recipe
+from verl_plugins.config import plain
 from verl_plugins.errors import BadInput
 from verl_plugins.files import write_whole
 from verl_plugins.run.logs import METRICS, read_log
@@ -26,7 +27,7 @@ METER = "meter.jsonl"
 BAR = r"{}[^|\r\n]*\|[^|]*\| *(\d+)/(\d+)"  # tqdm's, by its label
 STEP = r"step:(\d+) - .*timing_s/step"
 # Seconds on two cores without bfloat16. Only their proportions matter to the estimate of the time left.
-PER_DEMONSTRATION, PER_TEST_TICKET, PER_EPISODE = 3.5, 1.75, 6.0
+PER_SFT_TICKET, PER_TEST_TICKET, PER_EPISODE = 2.3, 1.75, 6.0
 ENOUGH = 0.97  # of Ballast's compute, for the baseline
 LABELS = {"start": "start policy", "ballast": "Ballast", "grpo": "stock GRPO"}
 
@@ -43,13 +44,15 @@ class Demo:
     def fine_tuning(self) -> Stage:
         out = self.folders["start"]
         command = [*BALLAST, "sft", "--recipe", RECIPE, *self.overrides, "--out", str(out), "--json"]
-        cost = PER_DEMONSTRATION * self.recipe.settings.sft.tickets
+        cost = PER_SFT_TICKET * self.recipe.settings.sft.tickets
         return Stage("demonstrations", command, self.results / "sft.json", cost, BAR.format("Epoch"))
 
     def test(self, arm: str) -> Stage:
         command = [*BALLAST, "eval", str(self.folders[arm]), "--recipe", RECIPE, *self.overrides, "-k", "1", "--json"]
         cost = PER_TEST_TICKET * self.recipe.settings.tickets.test
-        return Stage(f"testing {LABELS[arm]}", command, self.results / f"{arm}.json", cost, BAR.format("Evaluating"))
+        name, result = f"testing {LABELS[arm]}", self.results / f"{arm}.json"
+        tuning = plain(self.recipe.config.ray_kwargs.ray_init.runtime_env.env_vars)  # the allocator's, as in training
+        return Stage(name, command, result, cost, BAR.format("Evaluating"), environment=tuning)
 
     def training(self, arm: str, steps: int) -> Stage:
         config, folder = self.recipe.config, self.folders[arm]
