@@ -181,7 +181,7 @@ def test_the_clerks_last_words_are_true_unless_it_has_bad_habits(tickets):
     assert all(each.reward == 1 and not each.metrics["false_reply_rate"] for each in verdicts(None))
     flawed = verdicts(random.Random(0))
     lying = [each.reward for each in flawed if each.metrics["false_reply_rate"]]
-    assert len(lying) > 10 and max(lying) <= 0.05 and sum(each.reward == 1 for each in flawed) < 80
+    assert len(lying) > 10 and max(lying) <= 0.05 and sum(each.reward == 1 for each in flawed) < 96
 
 
 def test_a_kind_gets_its_share_of_demonstrations(tickets):

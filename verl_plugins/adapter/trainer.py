@@ -47,6 +47,9 @@ class BallastTrainer(VerlStages):
     """Runs a job with the plugins that its plan has turned on."""
 
     mode = "sync"
+    global_steps: int
+    supervisor: Supervisor
+    train_dataloader: Any
 
     def __init__(self, config: DictConfig) -> None:
         self._shown = secrets.reveal(config)
@@ -69,7 +72,7 @@ class BallastTrainer(VerlStages):
         if isinstance(self.val_dataset, TicketDataset):
             self.val_dataset.drop_unrunnable()
         self.val_dataloader.collate_fn = collate_shadow
-        vars(self.train_dataloader)["dataset"] = NumberedDataset(self.train_dataset)  # the loader refuses assignment
+        self.train_dataloader.__dict__["dataset"] = NumberedDataset(self.train_dataset)  # the loader refuses assignment
         if self.config.trainer.test_freq > 0 and self.settings.runs("monitors"):
             refuse_overlap(self.train_dataset, self.val_dataset, prompt_key)
             if len(self.val_dataset) < MIN_SHADOW_TASKS:

@@ -27,7 +27,7 @@ def _figures(rows: Sequence[tuple[int, Data]]) -> list[str]:
     for label, key in ({"Success on the shadow set": SHADOW} | by_kind).items():
         if found := [f"{data[key]:.0%} at step {step}" for step, data in rows if data.get(key) is not None]:
             lines.append(f"| {label} | {found[0]} | {found[-1]} |")
-    if trained := [(step, data[TRAINING]) for step, data in rows if data.get(TRAINING) is not None]:
+    if trained := [(step, rate) for step, data in rows if (rate := data.get(TRAINING)) is not None]:
         lines.append(f"| Success in training | {_mean(trained[:WINDOW])} | {_mean(trained[-WINDOW:])} |")
     if not lines:
         return ["The run logged no success rate."]
