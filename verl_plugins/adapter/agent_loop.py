@@ -25,6 +25,7 @@ from .turns import TurnSource
 
 AGENT_NAME = "ballast"
 STAGE_COLUMN, DRAW_COLUMN, EPISODE_FIELD = "ballast_stage", "ballast_draw", "ballast_episode"
+TASK_COLUMN = "ballast_task"  # a row's position in the data set, when verl draws the tasks
 WHOLE_TASK = -1
 
 

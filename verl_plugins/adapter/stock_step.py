@@ -10,12 +10,11 @@ from ..reward import marked
 from ..routing.rollouts import RolledOut
 from ..routing.router import Draw
 from ..run.supervisor import Supervisor
+from .agent_loop import TASK_COLUMN
 from .queue import read_rollouts, read_text, read_trained
 from .seams import Metrics, VerlStages
 from .targets import loss_extras
 from .update import read_for_targets, store_per_token
-
-TASK_COLUMN = "ballast_task"
 
 
 class NumberedDataset(Dataset[dict[str, Any]]):

@@ -13,13 +13,13 @@ from tensordict import NonTensorStack, TensorDict
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
 from verl.utils.tokenizer import continuous_token_wiring
 
-from ..agent_loop import AGENT_NAME, DRAW_COLUMN
+from ..agent_loop import AGENT_NAME, DRAW_COLUMN, TASK_COLUMN
 from ..seams import WorkerStages
 
 warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
 
 STORE_EVERY_S = 1.0
-STORED_COLUMNS = ("uid", "data_source", "reward_model")  # what verl reads back of a data set's row
+STORED_COLUMNS = ("uid", "data_source", "reward_model", TASK_COLUMN)  # what is read back of a data set's row
 
 
 class SaidOnce(logging.Filter):
@@ -70,7 +70,7 @@ class BundlingWorker(WorkerStages):
     async def _store(self, fields: dict[str, Any], row: dict[str, Any], partition: str) -> None:
         del fields["metrics"]
         input_ids = torch.cat([fields["prompts"], fields["responses"]])
-        fields |= {name: row[name] for name in STORED_COLUMNS}
+        fields |= {name: row[name] for name in STORED_COLUMNS if name in row}
         fields |= {"input_ids": input_ids, "position_ids": torch.arange(len(input_ids))}
         fields["loss_mask"] = fields["response_mask"]
         tag = {
