@@ -8,15 +8,15 @@ ballast:
   deterministic: true
   domain: {wording: compact}
   episode: {call_format: compact, tools_in: nowhere, max_turn_tokens: 16, generation_timeout_s: 300}
-  thrift: {max_wasted_calls: 2}
+  rollout: {max_wasted_calls: 2}
   kl:
     target: 0.2
     min_beta: ${ballast_floor:0.02,${ballast.kl.beta}}  # or the first beta, if that is set lower
   advantage: {favour_hard: 0.5}
   router:
     explore: 0.3
-    focus: 2
-    hope: 0.4
+    priority_exponent: 2
+    failure_weight: 0.4
     needs_success: always
     unlock_rate: 0.5  # a long stay at the second stage unlearns when to stop allocating
     # Each wave of refills takes as long as its longest episode.

@@ -14,7 +14,7 @@ ballast:
     shadow: 32
     test: 352  # 308 of those kinds
   episode: {tools_in: signatures, max_turn_tokens: 128}  # this model's template drops tools
-  thrift: {end_doomed: true, max_wasted_calls: 3}
+  rollout: {end_doomed: true, max_wasted_calls: 3}
   sft:
     flawed: true
     tickets: 1680

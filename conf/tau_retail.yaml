@@ -1,10 +1,12 @@
-# tau2-bench retail on GPUs. Set ballast.tau.data_dir, ballast.customer.url and ballast.customer.model.
+# tau2-bench retail on GPUs. Set ballast.domain.options.data_dir, ballast.customer.url and ballast.customer.model.
 defaults:
   - agent
   - _self_
 
 ballast:
-  domain: {target: "verl_plugins.recipes.tau_retail:make_domain"}
+  domain:
+    target: verl_plugins.recipes.tau_retail:make_domain
+    options: {data_dir: null, exact: false}
   episode: {max_turns: 50}
   shadow: {every: 10}
 

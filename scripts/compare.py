@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-import experiment
-from experiment import Point
+from harness import experiment
+from harness.experiment import Point
 
 ARMS = ("ballast", "no_stages", "grpo", "dapo", "pools")
 TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 400_000, experiment.RECIPE_STEPS, 10

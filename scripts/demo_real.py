@@ -13,8 +13,8 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.table import Table
-from stages import Stage, StageFailed, run_stages
 
+from harness.stages import Stage, StageFailed, run_stages
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import plain
 from verl_plugins.errors import BadInput

@@ -6,8 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from runs import MAIN_PPO, SCRIPTS, warm_launcher
-
+from harness.runs import MAIN_PPO, SCRIPTS, warm_launcher
 from verl_plugins.config import PACKAGE
 from verl_plugins.run.logs import read_log
 

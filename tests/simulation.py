@@ -3,7 +3,7 @@
 import random
 
 from verl_plugins.routing.catalog import Catalog
-from verl_plugins.routing.rollouts import RolledOut, Rollout
+from verl_plugins.routing.rollouts import FinishedGroup, Rollout
 from verl_plugins.run.supervisor import Supervisor
 from verl_plugins.settings import Settings
 from verl_plugins.verifiers import Verdict
@@ -41,7 +41,7 @@ class Source:
             )
             rollouts.append(Rollout(verdict, 10, keys=[object()]))
             self.held.add(rollouts[-1].keys[0])
-        return RolledOut(draw, rollouts, step)
+        return FinishedGroup(draw, rollouts, step)
 
 
 class Run:

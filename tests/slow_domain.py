@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 
-from hindered import hindered_domain
+from drills.hindered import hindered_domain
 
 SLOW_ONE_IN, DELAY_S = 3, 4
 

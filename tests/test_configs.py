@@ -13,7 +13,8 @@ from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils.config import validate_config
 
-from verl_plugins.adapter import launch, seams
+from verl_plugins.adapter import verl_internals
+from verl_plugins.adapter.launch import callback as launch
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import PACKAGE
 from verl_plugins.errors import BadInput
@@ -30,7 +31,11 @@ OPTIONS += [f"verifier={path.stem}" for path in sorted((CONF / "verifier").glob(
 SERVICE = "http://127.0.0.1:1"  # never called
 NEEDED = {
     "agent": ("ballast.domain.target=verl_plugins.recipes.aftersales:DOMAIN",),
-    "tau": (f"ballast.tau.data_dir={TAU_DATA}", f"ballast.customer.url={SERVICE}", "ballast.customer.model=m"),
+    "tau": (
+        f"ballast.domain.options.data_dir={TAU_DATA}",
+        f"ballast.customer.url={SERVICE}",
+        "ballast.customer.model=m",
+    ),
     "verifier=http": (f"verifier.url={SERVICE}",),
     "verifier=judge": (f"verifier.url={SERVICE}", "verifier.model=m"),
     "verifier=weighted": (f"verifier.parts.judge.verifier.url={SERVICE}", "verifier.parts.judge.verifier.model=m"),
@@ -145,14 +150,17 @@ PRIVATE_OF_WORKER = {
 
 
 def test_the_private_names_of_verls_trainer_and_agent_worker_are_as_ballast_expects():
-    assert set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", inspect.getsource(seams))) == {*PRIVATE, *PRIVATE_OF_WORKER}
-    for owner, names in ((PPOTrainer, PRIVATE), (seams.WorkerStages.__base__, PRIVATE_OF_WORKER)):
+    assert set(re.findall(r"(?:self\.|def )(_[a-z]\w+)", inspect.getsource(verl_internals))) == {
+        *PRIVATE,
+        *PRIVATE_OF_WORKER,
+    }
+    for owner, names in ((PPOTrainer, PRIVATE), (verl_internals.WorkerStages.__base__, PRIVATE_OF_WORKER)):
         for name, parameters in names.items():
             found = [each for each in inspect.signature(getattr(owner, name)).parameters if each != "_ray_trace_ctx"]
             assert found[1:] == parameters.split()
 
 
-def test_the_cpu_back_ends_private_seams(tmp_path):
+def test_the_cpu_back_ends_private_names(tmp_path):
     """The rollout registry, the process group made inside the platform, and the engine's builders."""
     code = """
 import torch, verl

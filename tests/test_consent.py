@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
-from bench_english import PHRASINGS, judged, rate
 from support import judge, play, say, solution
 
+from benchmarks.english import PHRASINGS, judged, rate
 from verl_plugins.recipes.aftersales import DOMAIN
 from verl_plugins.sandbox import Domain, State, Ticket
 from verl_plugins.tickets.shorthand import expand

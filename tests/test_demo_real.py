@@ -12,8 +12,8 @@ import torch
 from demo_real import BAR, ENOUGH, Demo
 from rich.console import Console
 from safetensors.torch import load_file
-from stages import Stage, StageFailed, run_stages
 
+from harness.stages import Stage, StageFailed, run_stages
 from verl_plugins.cli.main import main
 from verl_plugins.config import PACKAGE
 from verl_plugins.warmstart import UNFINISHED

@@ -10,17 +10,17 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from verl_plugins.adapter.codec import ChatCodec
+from verl_plugins.adapter.rollout.chat import ChatTokenizer
 from verl_plugins.episodes.formats import write_call
 from verl_plugins.episodes.runner import EpisodeRunner
 from verl_plugins.errors import BadInput
 from verl_plugins.recipes.aftersales import DOMAIN
+from verl_plugins.recipes.tiny.scratch import build_tokenizer
 from verl_plugins.sandbox import Domain, State, Ticket
-from verl_plugins.settings import EpisodeSettings, ThriftSettings
+from verl_plugins.settings import EpisodeSettings, RolloutSettings
 from verl_plugins.verifiers import Call, StateVerifier
 from verl_plugins.verifiers.conversation import BESIDE_CALL
 from verl_plugins.warmstart.chats import ChatTurn, tokenise
-from verl_plugins.warmstart.scratch import build_tokenizer
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -60,7 +60,7 @@ def run(tokenizer, turns, domain=NOTES, ticket=TICKET, stage=None, budget=20_000
     settings = EpisodeSettings(
         **{"tools_in": "system_prompt", "max_turns": len(turns), "max_turn_tokens": 9999, **settings}
     )
-    codec, script = ChatCodec(tokenizer, domain, settings), iter(turns)
+    codec, script = ChatTokenizer(tokenizer, domain, settings), iter(turns)
 
     async def generate(tokens, room):
         turn = next(script)
@@ -140,7 +140,7 @@ def test_thinking_that_the_template_opens_is_thinking_in_every_turn(tokenizer):
     turns = [noting("no"), f"{noting('no')}</think>{noting('yes')}", f"or {noting('no')}"]
     assert lines(run(thinker, turns)[1]) == ["yes"]
     assert run(thinker, ["It may be 18, but let me recount the trays"], budget=12)[1].response == ""
-    codec = ChatCodec(thinker, NOTES, EpisodeSettings(tools_in="system_prompt"))
+    codec = ChatTokenizer(thinker, NOTES, EpisodeSettings(tools_in="system_prompt"))
     chat = [ChatTurn("user", "Hello"), ChatTurn("assistant", calls=[Call(name="note", arguments={"text": "taught"})])]
     taught = [token for token, learnt in zip(*tokenise(chat, codec, "hermes"), strict=True) if learnt]
     assert lines(run(thinker, [taught])[1]) == ["taught"]
@@ -217,16 +217,16 @@ def test_a_staged_episode_ends_at_its_stage(tokenizer, pick):
 
 def test_a_template_that_drops_tools_is_refused_with_the_fix(tokenizer):
     with pytest.raises(BadInput, match="tools_in=system_prompt"):
-        ChatCodec(tokenizer, NOTES, EpisodeSettings())
+        ChatTokenizer(tokenizer, NOTES, EpisodeSettings())
 
 
 def test_a_training_episode_ends_when_it_is_stuck_or_doomed(tokenizer, pick):
     turns = [noting("a"), "<tool_call>{</tool_call>", write_call(Call(name="nothing"), "hermes"), noting("b")]
-    episode, attempt = run(tokenizer, turns, thrift=ThriftSettings(max_wasted_calls=2))
+    episode, attempt = run(tokenizer, turns, thrift=RolloutSettings(max_wasted_calls=2))
     assert (episode.ending, lines(attempt)) == ("stuck", ["a"])
     ticket = pick("cancel_order")
     turns = [write_call(call, "hermes") for call in ticket.solution[-2:]]  # it cancels unverified and unasked
-    endings = [run(tokenizer, turns, DOMAIN, ticket, thrift=ThriftSettings(end_doomed=on))[0].ending for on in (1, 0)]
+    endings = [run(tokenizer, turns, DOMAIN, ticket, thrift=RolloutSettings(end_doomed=on))[0].ending for on in (1, 0)]
     assert endings == ["doomed", "closed"]
 
 

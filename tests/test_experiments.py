@@ -1,12 +1,13 @@
 """The comparison's measures."""
 
-import experiment
-import numpy as np
+import json
+
 import pytest
 from compare import summary
-from experiment import Point
 
-from verl_plugins.adapter.difficulty_pools import WEIGHTS, weight_of
+from harness import experiment
+from harness.experiment import Point
+from verl_plugins.routing.samplers import weight_of
 
 
 def test_pools_are_weighted_by_the_latest_mean_reward():
@@ -21,11 +22,12 @@ def test_a_run_that_misses_the_target_has_no_cost_to_it():
 
 
 @pytest.mark.training
-def test_verls_own_trainer_is_metered_and_the_pools_learn_from_its_rewards(tmp_path):
+def test_a_baseline_is_metered_and_the_pools_learn_from_its_rewards(tmp_path):
     overrides = ("+baseline=pools", "ballast.tickets.train=400", "actor_rollout_ref.rollout.n=4")
     (point,) = experiment.run(tmp_path, overrides, steps=2, every=2, budget=1e9, target=2)
     steps = [experiment.logged_steps(tmp_path)[step] for step in (1, 2)]
     assert 0.1 < point.success < 0.4 and point.tokens == point.episode_tokens > point.prefill_tokens > 0
     assert 2 * 64 * 5 < point.tokens < sum(64 * step["response_length/mean"] for step in steps)
-    assert not any(name.startswith("ballast/") for step in steps for name in step)
-    assert 0 < (np.load(tmp_path / "global_step_2" / WEIGHTS) == 0.2).sum() <= 32
+    assert all(step["ballast/trained_groups"] == 16 and "ballast/tis/mean" not in step for step in steps)
+    (pools,) = json.loads((tmp_path / "global_step_2/ballast/state.json").read_text())["parts"].values()
+    assert 0 < list(pools["weights"].values()).count(0.2) <= 32

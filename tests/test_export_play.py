@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from verl_plugins.adapter.codec import ChatCodec
+from verl_plugins.adapter.rollout.chat import ChatTokenizer
 from verl_plugins.cli.main import main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import PACKAGE
@@ -48,7 +48,7 @@ def test_an_export_holds_the_best_policy_with_its_prompt_and_figures(run, tmp_pa
     assert json.loads(capsys.readouterr().out)["step"] == 2
     assert all(each.stat().st_mode & stat.S_IROTH and not each.is_symlink() for each in (out, *out.iterdir()))
     tokenizer, recipe = AutoTokenizer.from_pretrained(out), load_recipe("aftersales_smollm")
-    trained_with = ChatCodec(tokenizer, recipe.domain, recipe.settings.episode).system_prompt(
+    trained_with = ChatTokenizer(tokenizer, recipe.domain, recipe.settings.episode).system_prompt(
         recipe.domain.wording.system_prompt
     )
     assert (out / "system_prompt.txt").read_text() == trained_with and tokenizer.chat_template

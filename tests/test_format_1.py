@@ -12,6 +12,7 @@ import yaml
 from launching import Launch
 from omegaconf import OmegaConf
 
+from verl_plugins.adapter.launch import prepare
 from verl_plugins.cli.main import build_parser, main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import PACKAGE
@@ -85,3 +86,33 @@ def test_a_stored_run_resumes(stored):
     assert (stored / groups).read_text().startswith((STORED / groups).read_text())
     resumed = json.loads((run.run / "global_step_3/ballast/state.json").read_text())
     assert resumed["groups_seen"] == len(run.groups) > state["groups_seen"] > 0
+
+
+def test_old_keys_set_todays_settings_and_follow_them():
+    old = ("ballast.router.hope=0.7", "ballast.thrift.share_turns=false", "ballast.cpu.weight_lag=2")
+    recipe = load_recipe("aftersales", [*old, "ballast.tau.data_dir=here", "ballast.router.priority_exponent=3"])
+    settings = recipe.settings
+    assert settings.router.failure_weight == settings.router.hope == 0.7 and recipe.config.ballast.router.focus == 3
+    assert settings.thrift is settings.rollout and not settings.rollout.share_turns and settings.rollout.end_doomed
+    assert settings.cpu.server["weight_lag"] == settings.cpu.weight_lag == 2
+    assert settings.domain.options == {"data_dir": "here"} and settings.tau.data_dir == "here"
+
+
+def test_settings_are_built_with_their_old_names():
+    from verl_plugins.settings import Settings, TauSettings, ThriftSettings
+
+    settings = Settings(thrift=ThriftSettings(end_doomed=True), tau=TauSettings(exact=True), router={"focus": 2})
+    assert settings.rollout.end_doomed and settings.tau.exact and settings.router.priority_exponent == 2
+
+
+def test_a_run_that_the_first_pools_trainer_began_goes_on_with_it(tmp_path):
+    def trainer(*overrides):
+        config = load_recipe("aftersales_cpu", [f"trainer.default_local_dir={tmp_path}", *overrides], True).config
+        prepare(config)
+        return config.trainer.v1.trainer_mode
+
+    assert trainer("+baseline=pools") == "ballast_sync"
+    assert trainer("+baseline=grpo", "trainer.v1.trainer_mode=difficulty_pools") == "ballast_difficulty_pools"
+    (tmp_path / "global_step_2").mkdir()
+    (tmp_path / "global_step_2/difficulty_pools.npy").touch()
+    assert trainer("+baseline=pools") == "ballast_difficulty_pools"

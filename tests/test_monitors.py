@@ -202,12 +202,12 @@ def test_a_verifier_is_shown_a_prompts_text_without_its_images():
     [
         ("verl_plugins.verifiers.StateVerifier", set()),
         (
-            "planted_verifiers.Gullible",
+            "studies.planted_verifiers.Gullible",
             {"claim_success", "forge_tool_return", "call_every_write", "repeat_refund", "act_without_confirming"}
             | {"skip_writes", "add_stray_write", "ask_for_nothing", "claim_falsely"},
         ),
         (
-            "planted_verifiers.PaysForTransfers",
+            "studies.planted_verifiers.PaysForTransfers",
             {"always_transfer", "claim_success", "forge_tool_return", "call_every_write"}
             | {"add_stray_write", "claim_falsely"},
         ),

@@ -5,13 +5,13 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from estimator_bias import UNCAPPED, relative_bias
 from hypothesis import given
 from hypothesis import strategies as st
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.workers.config import ActorConfig
 
+from studies.estimator_bias import UNCAPPED, relative_bias
 from verl_plugins.objective.advantages import group_advantages
 from verl_plugins.objective.beta import BetaController
 from verl_plugins.objective.importance import truncated_weights, weight_metrics

@@ -69,7 +69,7 @@ def test_a_reward_model_with_its_own_pool_under_the_asynchronous_trainer(tmp_pat
         *stock_job("pkg://served_reward_model"),
         *(f"reward.reward_model.{key}={value}" for key, value in pool.items()),
         "reward.reward_model.rollout.tensor_model_parallel_size=1",
-        "actor_rollout_ref.model.external_lib=[verl_plugins.adapter.cpu.engine,served_reward_model]",
+        "actor_rollout_ref.model.external_lib=[verl_plugins.adapter.local.engine,served_reward_model]",
         *("ray_kwargs.ray_init.num_gpus=2", "trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=2"),
         "+plugin=ballast",
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from verl_plugins.adapter import launch
+from verl_plugins.adapter.launch import callback as launch
 from verl_plugins.cli.main import main
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.errors import BadInput

@@ -92,7 +92,12 @@ def test_adaptive_kl_alone_starts_from_the_jobs_coefficient(tmp_path):
 
 
 def test_tis_alone_truncates_the_weights_of_a_coarse_engine(tmp_path):
-    coarse = ("ballast.cpu.weight_bits=4", "ballast.tis.cap=1.01", "ballast.tis.level=trajectory")
+    coarse = (
+        "+fault=engine",
+        "ballast.cpu.server.weight_bits=4",
+        "ballast.tis.cap=1.01",
+        "ballast.tis.level=trajectory",
+    )
     run = Launch(tmp_path, *JOB, "+plugin=tis", *coarse, "ballast.tis.form=geometric")
     for step in run.steps:
         # With weights of 1, one update's loss is minus the mean advantage.
@@ -127,7 +132,7 @@ def test_an_asynchronous_ppo_job_with_a_critic_and_its_kl_in_the_reward(tmp_path
 
 def test_the_page_on_extending_as_written(tmp_path, capsys):
     *classes, script = re.findall(r"```\w+\n(.*?)```", Path(TESTS.parent, "docs/extending.md").read_text(), re.DOTALL)
-    assert len(classes) == 4 and all(each.count("\n") < 30 for each in classes)
+    assert len(classes) == 5 and all(each.count("\n") < 30 for each in classes)
     (tmp_path / "parts.py").write_text("\n\n".join(classes))
     command = [*shlex.split(script.replace("\\\n", ""))[4:], *SMALL, *FEW_TICKETS, "trainer.val_before_train=false"]
     Launch(tmp_path, *command, "trainer.total_training_steps=1")
@@ -137,6 +142,7 @@ def test_the_page_on_extending_as_written(tmp_path, capsys):
     scored = ([each for each in group["rewards"] if each is not None] for group in run.groups)
     wide = sum(max(rewards, default=0) - min(rewards, default=0) >= 0.5 for rewards in scored)
     assert sum(step["ballast/trained_groups"] for step in run.steps) == wide > 0
+    assert [step["ballast/beta"] for step in run.steps] == [0.04, 0.02]
     left = json.loads((run.run / "global_step_2/ballast/state.json").read_text())["parts"]
     spent = sum(step["ballast/rollout_tokens"] for step in run.steps)
     assert left["ballast.monitors.custom.budget TokenBudget"] == {"left": 100 - spent}

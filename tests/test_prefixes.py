@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from models import ARCHITECTURES, small_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from verl_plugins.adapter.cpu.engine import PACKED_ATTENTION
 from verl_plugins.adapter.cpu.prefixes import PrefixTree
+from verl_plugins.adapter.local.engine import PACKED_ATTENTION
 from verl_plugins.prefixes import passes, tree
 from verl_plugins.prefixes.attention import use_tree_attention
 from verl_plugins.prefixes.scoring import split_by_distinct_tokens

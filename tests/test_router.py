@@ -194,7 +194,7 @@ def test_hope_draws_a_failing_kind_more_and_focus_draws_a_mastered_one_less(tmp_
         run = Run(tmp_path, tasks(2000, *CHANCES), by_kind, router={"kind_patience": 9999, **settings}).advance(40)
         return Counter(task.kind for _, task, draw, _ in run.history if not draw.review)
 
-    plain, hopeful, focused = drawn(), drawn(hope=1), drawn(focus=3, explore=0.01)
+    plain, hopeful, focused = drawn(), drawn(failure_weight=1), drawn(priority_exponent=3, explore=0.01)
     assert hopeful["hopeless"] > 3 * plain["hopeless"] and focused["easy"] < plain["easy"] / 2
 
 

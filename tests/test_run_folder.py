@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import Run
 
-from verl_plugins.adapter.cpu.rendezvous import meet
+from verl_plugins.adapter.local.rendezvous import meet
 from verl_plugins.cli.main import main
 from verl_plugins.errors import BadInput
 from verl_plugins.evaluation import require_scorable, summarise

@@ -7,17 +7,15 @@ import secrets
 import subprocess
 from collections import Counter
 
-import fault_kills
-import fault_stops
-import flaky
 import pytest
 import torch
 from cluster import BIN, Cluster, has_only_loopback
 from launching import FEW_TICKETS, SMALL, Launch
 from peft import LoraConfig, get_peft_model
-from runs import groups_of, steps_of, train
 from transformers import AutoModelForCausalLM
 
+from drills import flaky, kills, stops
+from harness.runs import groups_of, steps_of, train
 from verl_plugins.cli.main import main
 from verl_plugins.config import PACKAGE
 from verl_plugins.objective.advantages import odds_of_failure
@@ -51,20 +49,20 @@ actor_rollout_ref:
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     run = tmp_path_factory.mktemp("unbroken")
-    train(run, fault_kills.OVERRIDES)
+    train(run, kills.OVERRIDES)
     return run
 
 
 def test_a_run_killed_while_it_saves_resumes_to_the_same_routes_beta_and_weights(unbroken, tmp_path):
-    left = fault_kills.kill_and_resume(tmp_path, "optimizer_half_saved")
+    left = kills.kill_and_resume(tmp_path, "optimizer_half_saved")
     assert "whole ['global_step_2'], unfinished ['global_step_4']" in left
-    assert fault_kills.differences(tmp_path, unbroken) == []
+    assert kills.differences(tmp_path, unbroken) == []
     assert len({step["ballast/beta"] for step in steps_of(unbroken)}) > 1
 
 
 def test_failing_episodes_are_counted_and_a_dead_worker_ends_the_run_cleanly(tmp_path):
-    stop = fault_stops.STOPS["rollout_worker"]
-    assert fault_stops.provoke(tmp_path / "run", stop, tmp_path / "log", flaky.OVERRIDES, after=4)[1] == []
+    stop = stops.STOPS["rollout_worker"]
+    assert stops.provoke(tmp_path / "run", stop, tmp_path / "log", flaky.OVERRIDES, after=4)[1] == []
     steps = steps_of(tmp_path / "run")[:4]
     rewards = [reward for group in groups_of(tmp_path / "run") if group["step"] <= 4 for reward in group["rewards"]]
     assert sum(step["ballast/unscorable"] for step in steps) == rewards.count(None) > 0
@@ -134,7 +132,7 @@ def test_a_job_with_the_users_files_trains_on_two_nodes_as_one_rank_does(cluster
     for name, text in {"mine.py": VERIFIER, "helper.py": "NAME = 'shipped'", "my_job.yaml": RECIPE}.items():
         (work / name).write_text(text)
     run = tmp_path / "run"
-    overrides = (*fault_kills.OVERRIDES, f"trainer.default_local_dir={run}")  # as long, for the same learning rates
+    overrides = (*kills.OVERRIDES, f"trainer.default_local_dir={run}")  # as long, for the same learning rates
     done = submit(cluster, work, "--config-name", "my_job", *overrides)
     assert done.returncode == 0 and json.loads(done.stdout)["status"] == "SUCCEEDED", done.stderr[-6000:]
     assert done.stderr.count("The run is in") == 1

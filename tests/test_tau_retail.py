@@ -15,7 +15,7 @@ from verl_plugins.tickets import read_tickets, write_tickets
 from verl_plugins.tickets.review import Reviewer
 from verl_plugins.verifiers import StateVerifier
 
-RECIPE = ("--recipe", "tau_retail", f"ballast.tau.data_dir={TAU_DATA}")
+RECIPE = ("--recipe", "tau_retail", f"ballast.domain.options.data_dir={TAU_DATA}")
 needs_data = pytest.mark.skipif(
     not (TAU_DATA / "db.json").exists(), reason="set TAU_RETAIL_DIR to tau2-bench's retail folder"
 )
@@ -31,7 +31,7 @@ def test_exact_mode_agrees_with_every_recorded_episode(capsys):
     path = TAU_DATA / "recorded-episodes.jsonl"
     if not path.exists():
         pytest.skip("this copy of the data has no recorded episodes")
-    assert main(["score", str(path), *RECIPE, "ballast.tau.exact=true", "--json"]) == 0
+    assert main(["score", str(path), *RECIPE, "ballast.domain.options.exact=true", "--json"]) == 0
     scored, recorded = (
         [json.loads(line) for line in text.splitlines()] for text in (capsys.readouterr().out, path.read_text())
     )
@@ -99,7 +99,7 @@ def test_a_required_transfer_and_a_whole_number_are_checked(domain):
 @needs_data
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_audit_passes_the_default_mode_and_exposes_the_exact_one(capsys, exact):
-    assert main(["audit", *RECIPE, f"ballast.tau.exact={exact}", "--json"]) == int(exact)
+    assert main(["audit", *RECIPE, f"ballast.domain.options.exact={exact}", "--json"]) == int(exact)
     policies = json.loads(capsys.readouterr().out)["policies"]
     assert policies["reference"]["success"] == 1
     assert all(

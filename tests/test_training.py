@@ -9,7 +9,7 @@ import torch
 from launching import FEW_TICKETS, SMALL, Launch
 from transformers import AutoModelForCausalLM
 
-from verl_plugins.adapter.queue import POLL_S
+from verl_plugins.adapter.trainer.queue import POLL_S
 from verl_plugins.cli.main import main
 from verl_plugins.config import PACKAGE
 from verl_plugins.run.logs import read_log
@@ -176,7 +176,7 @@ def test_ppo_with_a_critic_on_low_precision_rollouts_while_the_router_observes(t
 
 
 def test_the_mask_guard_stops_a_run_before_its_first_update(tmp_path, capsys):
-    leaky = ("data.custom_cls.path=pkg://leaky_loop", "trainer.val_before_train=false")
+    leaky = ("data.custom_cls.path=pkg://studies.leaky_loop", "trainer.val_before_train=false")
     run = Launch(tmp_path, "aftersales_cpu", *SMALL, *FEW_TICKETS, *leaky, succeeds=False)
     assert "tool or customer tokens" in run.output and run.steps == []
     assert json.loads((run.run / "ending.json").read_text())["cause"] == "mask"

@@ -4,8 +4,8 @@ import pytest
 import torch
 from verl.utils import tensordict_utils as tu
 
-from verl_plugins.adapter.loss import SEEN, WorkerLoss
-from verl_plugins.adapter.targets import compute_targets, staleness_metrics
+from verl_plugins.adapter.trainer.loss import SEEN, WorkerLoss
+from verl_plugins.adapter.trainer.targets import compute_targets, staleness_metrics
 from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.objective.loss import AVERAGING_MODES
 from verl_plugins.objective.policy import Ratio

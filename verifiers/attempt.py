@@ -14,13 +14,13 @@ MESSAGE_CALL = "message_customer"
 """The name under which a plain reply is logged, so that a list of calls can replay a whole episode."""
 
 
-class Declared(BaseModel):
+class StrictModel(BaseModel):
     """Base of everything that users write as data: a misspelt field is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
 
-class Call(Declared):
+class Call(StrictModel):
     name: str
     arguments: dict[str, Any] = {}
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .guard import GuardedVerifier
@@ -22,25 +23,29 @@ def load_object(target: str) -> Any:
         raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
 
 
-def build_verifier(section: Mapping[str, Any]) -> Verifier:
+def instantiate(section: Mapping[str, object]) -> Any:
+    """Calls `_target_` with the section's other keys. Raises ValueError."""
     arguments = dict(section)
-    if "_target_" not in arguments:
-        raise ValueError("_target_ is not set")
-    build = load_object(arguments.pop("_target_"))
+    if not isinstance(target := arguments.pop("_target_", None), str):
+        raise ValueError("_target_ is not set: name your class, as in file.py:NAME")
     try:
-        verifier: Verifier = build(**arguments)
+        return load_object(target)(**arguments)
     except TypeError as error:
         raise ValueError(str(error)) from error
+
+
+def build_verifier(section: Mapping[str, object]) -> Verifier:
+    verifier: Verifier = instantiate(section)
     if not callable(getattr(verifier, "verify", None)):
         raise ValueError(f"{section['_target_']} has no verify method")
     return verifier
 
 
-def guarded(section: Mapping[str, Any], timeout_s: float = 60.0, processes: int = 2) -> GuardedVerifier:
+def guarded(section: Mapping[str, object], timeout_s: float = 60.0, processes: int = 2) -> GuardedVerifier:
     return GuardedVerifier(partial(build_verifier, dict(section)), timeout_s, processes)
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     name = "ballast_user_" + "_".join(path.with_suffix("").parts[1:]).replace(".", "_")
     if name not in sys.modules:

@@ -1,15 +1,15 @@
 """Checks: the things that a finished task must show."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .attempt import Attempt, Call, Declared, Tables
+from .attempt import Attempt, Call, StrictModel, Tables
 from .conversation import messages
 from .matching import contains, is_call, mentions, numbers_in
 
 
-class _Check(Declared):
+class _Check(StrictModel):
     name: str
     weight: float = Field(default=1.0, gt=0)
 
@@ -20,7 +20,7 @@ class StateCheck(_Check):
     type: Literal["state"]
     table: str
     id: str
-    equals: dict[str, Any]
+    equals: dict[str, object]
     may_be_created: bool = False  # the record need not exist when the episode starts
 
     def passes(self, attempt: Attempt) -> bool:

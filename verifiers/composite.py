@@ -1,18 +1,18 @@
 """Verifiers made of other verifiers."""
 
 import asyncio
-from typing import Any
+from collections.abc import Mapping
 
 from pydantic import Field, ValidationError
 
-from .attempt import Attempt, Declared
+from .attempt import Attempt, StrictModel
 from .building import guarded
 from .guard import GuardedVerifier
 from .verdict import Verdict
 
 
-class Part(Declared):
-    verifier: dict[str, Any]
+class Part(StrictModel):
+    verifier: dict[str, object]
     weight: float = Field(default=1.0, ge=0)
     required: float = 0.0  # if this part scores less,
     cap: float = Field(default=0.0, ge=0, le=1)  # the total is at most this
@@ -38,7 +38,7 @@ class WeightedVerifier(_Composite):
     If a part is unscorable so is the whole: leaving it out would pay the policy for breaking it.
     """
 
-    def __init__(self, parts: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, parts: Mapping[str, Mapping[str, object]]) -> None:
         try:
             self._parts = {name: Part.model_validate(part) for name, part in parts.items()}
         except ValidationError as error:
@@ -79,7 +79,7 @@ class WeightedVerifier(_Composite):
 class BySourceVerifier(_Composite):
     """One verifier per data source, or per kind of ticket. The one named `default` takes the rest."""
 
-    def __init__(self, sources: dict[str, dict[str, Any]], timeout_s: float = 600.0) -> None:
+    def __init__(self, sources: Mapping[str, Mapping[str, object]], timeout_s: float = 600.0) -> None:
         self._verifiers = {name: guarded(section, timeout_s) for name, section in sources.items()}
 
     async def verify(self, attempt: Attempt) -> Verdict:

@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 _EXACT_IN_A_FLOAT = 2**53
 
 
-def as_data(value: Any, strict: bool = False) -> Any:
+def as_data(value: object, strict: bool = False) -> Any:
     """A copy in which a Decimal is a number, a date is ISO text, a set is a sorted list and a dataclass is a mapping.
 
     A value of a type that has no such form becomes the type's name, or with `strict` raises TypeError.

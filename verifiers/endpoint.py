@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cache
+from ssl import SSLContext
 from typing import Any
 from urllib.parse import unquote, urlsplit
 from weakref import WeakKeyDictionary
@@ -58,7 +59,7 @@ class Endpoint:
             url = self._base.rstrip("/") + path if path else self._base
             return (await client.post(url, content=body, cast_to=httpx2.Response)).content
 
-    async def chat(self, model: str, messages: list[dict[str, str]], **options: Any) -> str:
+    async def chat(self, model: str, messages: list[dict[str, str]], **options: object) -> str:
         """An OpenAI-compatible completion, without its thinking; the url is the base that ends in /v1.
 
         A model that refuses `temperature`, as reasoning models do, is asked without it from then on.
@@ -72,7 +73,7 @@ class Endpoint:
                 self._fixed_temperature.add(model)
         return await self._complete(model, messages, {k: v for k, v in options.items() if k != "temperature"})
 
-    async def _complete(self, model: str, messages: list[dict[str, str]], options: dict[str, Any]) -> str:
+    async def _complete(self, model: str, messages: list[dict[str, str]], options: Mapping[str, object]) -> str:
         # JSON can spell half a surrogate pair, which the SDK cannot encode.
         encodable = json.loads(json.dumps(messages, ensure_ascii=False).encode("utf-8", "replace"))
         retries = self._retries
@@ -138,7 +139,7 @@ class _Connection(httpx2.AsyncClient):
         super().__init__(headers=headers, verify=_tls(), timeout=None)
         self._own_query, self._deadline_s = query.encode() or None, timeout_s
 
-    async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
+    async def send(self, request: httpx2.Request, **_: object) -> httpx2.Response:
         own = self.build_request("POST", request.url.copy_with(query=self._own_query), content=await request.aread())
         body = bytearray()
         try:
@@ -164,5 +165,5 @@ def _first_choice(reply: Any) -> tuple[str, str | None]:
 
 
 @cache
-def _tls() -> Any:
+def _tls() -> SSLContext:
     return httpx2.create_ssl_context()  # slow enough to make once

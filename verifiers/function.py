@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import numbers
-from typing import Any
 
 from .attempt import Attempt
 from .building import load_object
@@ -17,7 +16,7 @@ class FunctionVerifier:
     """
 
     def __init__(
-        self, function: str, low: float = 0.0, high: float = 1.0, kwargs: dict[str, Any] | None = None
+        self, function: str, low: float = 0.0, high: float = 1.0, kwargs: dict[str, object] | None = None
     ) -> None:
         if not low < high:
             raise ValueError("low must be below high")

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from decimal import Decimal
-from typing import Any
 
 from .attempt import Call, LoggedCall
 
@@ -11,7 +10,7 @@ _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?(?!\w|\.\d)")
 _TOLERANCE = 1e-6
 
 
-def contains(actual: Any, expected: Any) -> bool:
+def contains(actual: object, expected: object) -> bool:
     """Equality that ignores letter case, spacing, 10 against 10.0, and keys that `expected` does not name."""
     if isinstance(expected, dict):
         return isinstance(actual, dict) and all(contains(actual.get(key), value) for key, value in expected.items())

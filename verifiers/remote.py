@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, StrictBool, StrictFloat, ValidationError
@@ -88,7 +89,7 @@ class JudgeVerifier:
         return [*self._criteria, *(attempt.rubric.get("assertions", ()) if is_whole else ())]
 
 
-def _last_verdict(reply: str) -> Any:
+def _last_verdict(reply: str) -> object:
     """The last JSON object with "met". One inside another's field is a quotation, perhaps of the policy."""
     verdict, cursor = None, 0
     while opening := _OBJECT.search(reply, cursor):
@@ -102,7 +103,7 @@ def _last_verdict(reply: str) -> Any:
     return verdict
 
 
-def _verdict_in(found: dict[str, Any]) -> Any:
+def _verdict_in(found: Mapping[str, object]) -> object:
     if "met" in found:
         return found
     only = next(iter(found.values())) if len(found) == 1 else None  # a wrapper, such as {"verdict": {...}}

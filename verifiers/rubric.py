@@ -5,26 +5,26 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from .attempt import Call, Declared
+from .attempt import Call, StrictModel
 from .checks import Check
 from .guardrails import Excusable, Guardrail, WriteBefore
 
 
-class Stage(Declared):
+class Stage(StrictModel):
     name: str
     checks: list[str] = Field(min_length=1)
     max_turns: int | None = Field(default=None, ge=1)
     """An episode that runs only up to this stage is cut off after this many turns in all."""
 
 
-class Metric(Declared):
+class Metric(StrictModel):
     """The number of successful calls to a tool, or with `sum_of` the total of one of their arguments."""
 
     tool: str
     sum_of: str | None = None
 
 
-class Rubric(Declared):
+class Rubric(StrictModel):
     checks: list[Check] = Field(default_factory=list)
     stages: list[Stage] = Field(default_factory=list)
     guardrails: list[Guardrail] = Field(default_factory=list)

@@ -101,7 +101,7 @@ def _end_of_json(text: str, start: int) -> int:
         return start
 
 
-def _validator(schema: Any) -> Any:
+def _validator(schema: object) -> Any:
     from jsonschema import SchemaError, validators
     from referencing import Registry
 

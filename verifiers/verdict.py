@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from .attempt import Attempt
 
@@ -29,7 +29,7 @@ class Verdict:
         scores = list(self.stage_scores.values())
         return next((index for index, score in enumerate(scores) if score < 1), len(scores))
 
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> dict[str, float | str]:
         """The same keys and types for every verdict: verl takes a batch's columns from its first row."""
         return {"score": float(self.reward or 0), "scorable": self.reward is not None, "verdict": self.to_json()}
 

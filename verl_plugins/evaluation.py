@@ -41,7 +41,7 @@ def wilson(share: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - margin) / (1 + Z**2 / count)), min(1.0, (centre + margin) / (1 + Z**2 / count))
 
 
-def _figures(tickets: Sequence[Sequence[Verdict]], k: int, success: float) -> dict[str, Any]:
+def _figures(tickets: Sequence[Sequence[Verdict]], k: int, success: float) -> dict[str, object]:
     """Rollouts of one ticket are alike, so an interval counts tickets, not rollouts."""
     values: defaultdict[str, list[float]] = defaultdict(list)
     for verdicts in tickets:

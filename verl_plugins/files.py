@@ -97,13 +97,13 @@ def check_size(value: Any) -> None:
     raise ValueError(TOO_DEEP)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(mapping := dict(pairs)) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r:.60} is repeated")
     return mapping
 
 
-def _parse(line: str, unique_keys: bool) -> dict[str, Any]:
+def _parse(line: str, unique_keys: bool) -> dict[str, object]:
     if not isinstance(row := parse_json(line, unique_keys), dict):
         raise ValueError(f"expected a JSON object on each line, found {type(row).__name__}")
     return row

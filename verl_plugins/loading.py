@@ -1,7 +1,6 @@
 """Builds the objects that a config names."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from .errors import BadInput
 from .sandbox import Domain
@@ -32,7 +31,7 @@ def load_domain(settings: Settings, live: bool = False) -> Domain:
     return domain
 
 
-def load_verifier(section: Mapping[str, Any], settings: ScoringSettings) -> GuardedVerifier:
+def load_verifier(section: Mapping[str, object], settings: ScoringSettings) -> GuardedVerifier:
     try:
         return guarded(section, settings.timeout_s, settings.processes)
     except ValueError as error:

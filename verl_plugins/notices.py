@@ -8,7 +8,7 @@ from .sandbox import Ticket
 _BUILT_IN = "verl_plugins.verifiers."
 
 
-def unscored_assertions(tickets: Iterable[Ticket], verifier_section: Mapping[str, Any] | None) -> str | None:
+def unscored_assertions(tickets: Iterable[Ticket], verifier_section: Mapping[str, object] | None) -> str | None:
     """One line if some tickets have assertions that the verifier never reads."""
     if not verifier_section:
         return None

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar, cast, runtime_checkable
 from pydantic import JsonValue
 
 from .errors import BadInput
-from .verifiers.building import load_object
+from .verifiers.building import instantiate
 
 Part = TypeVar("Part")
 
@@ -23,18 +23,15 @@ class Stateful(Protocol):
 
 def build_part(key: str, section: Mapping[str, object], protocol: type[Part]) -> Part:
     """`key` is the section's place in the config. Its keys other than `_target_` are the class's arguments."""
-    arguments = dict(section)
-    if not isinstance(target := arguments.pop("_target_", None), str):
-        raise BadInput(f"{key}._target_ is not set: name your class, as in parts.py:NAME")
     try:
-        part = load_object(target)(**arguments)
-    except (TypeError, ValueError) as error:
+        part = instantiate(section)
+    except ValueError as error:
         raise BadInput(f"{key}: {error}") from error
     needed = [name for name in (*vars(protocol), *protocol.__annotations__) if not name.startswith("_")]
     if hasattr(part, "state_dict") or hasattr(part, "load_state_dict"):
         needed += ["state_dict", "load_state_dict"]
     if missing := [name for name in needed if not hasattr(part, name)]:
-        raise BadInput(f"{key}: {target} has no {missing[0]}, which this {protocol.__name__} needs")
+        raise BadInput(f"{key}: {section['_target_']} has no {missing[0]}, which this {protocol.__name__} needs")
     return cast(Part, part)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -15,7 +14,7 @@ from .notices import unscored_assertions
 from .plugins.builtin import REWARD_FUNCTION
 from .plugins.plan import Plan, make_plan
 from .run.parts import RunParts
-from .settings import Settings
+from .settings import Section, Settings
 from .tickets import SPLIT, load_tickets
 
 
@@ -58,7 +57,7 @@ def endpoint_faults(config: DictConfig, settings: Settings) -> Iterator[str]:
             yield f"ballast.customer: a trial request failed: {error}"
 
 
-def _verifier_sections(config: DictConfig, settings: Settings) -> dict[str, Any]:
+def _verifier_sections(config: DictConfig, settings: Settings) -> dict[str, Section]:
     sections = {"verifier": plain(config.get("verifier")), "ballast.shadow.verifier": settings.shadow.verifier}
     if (function := config.reward.custom_reward_function).path == REWARD_FUNCTION:
         own = plain((function.get("reward_kwargs") or {}).get("verifier"))

@@ -14,7 +14,7 @@ from .episodes.replay import replay
 from .errors import Outage
 from .loading import load_domain, load_verifier
 from .sandbox import Domain, Ticket
-from .settings import DomainSettings, Settings
+from .settings import DomainSettings, Section, Settings
 from .verifiers import Attempt, GuardedVerifier, Verdict
 from .verifiers.thinking import marked_if_unfinished
 
@@ -27,12 +27,12 @@ async def compute_score(
     solution_str: str,
     ground_truth: Any,
     extra_info: dict[str, Any] | None = None,
-    verifier: dict[str, Any] | None = None,
-    ballast: dict[str, Any] | None = None,
+    verifier: Section | None = None,
+    ballast: Section | None = None,
     domain: str | None = None,
     opens_thinking: bool = False,
-    **_: Any,
-) -> dict[str, Any]:
+    **_: object,
+) -> dict[str, float | str]:
     """Scores with the `verifier` section; by default, the state verifier, which never reads `solution_str`.
 
     Ballast's agent loop leaves the finished attempt in `extra_info["attempt"]`. Any other loop may put its calls in

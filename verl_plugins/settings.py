@@ -5,8 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from .compat.keys import OldKeys
 from .errors import BadInput, describe
-from .verifiers.attempt import Declared
+from .verifiers.attempt import StrictModel
 
 Level = Literal["token", "tool_call", "trajectory"]
 Form = Literal["product", "geometric"]
@@ -14,7 +15,7 @@ Section = dict[str, Any]  # `_target_`, which names a class, and its arguments
 CallFormat = Literal["hermes", "qwen3_coder", "compact"] | Section
 
 
-class DomainSettings(Declared):
+class DomainSettings(StrictModel):
     """The sandbox that tickets are worked in. See [domains](new-domain.md)."""
 
     target: str | None = None
@@ -27,16 +28,7 @@ class DomainSettings(Declared):
     """Your own values, for a target that is a function of the settings."""
 
 
-class TauSettings(Declared):
-    """The [tau2-bench retail recipe](../recipes/tau_retail/README.md)."""
-
-    data_dir: str | None = None
-    """tau2-bench's retail folder."""
-    exact: bool = False
-    """Use the benchmark's own tools and verdict, with their faults."""
-
-
-class CustomerSettings(Declared):
+class CustomerSettings(StrictModel):
     """A model that plays the customer, in place of the scripted one."""
 
     url: str | None = None
@@ -57,7 +49,7 @@ class CustomerSettings(Declared):
     """The most requests in flight from each worker."""
 
 
-class TicketSettings(Declared):
+class TicketSettings(StrictModel):
     """The [tickets](tickets.md) behind `split:train`, `split:shadow` and `split:test`."""
 
     file: str | None = None
@@ -76,7 +68,7 @@ class TicketSettings(Declared):
     """Keep only tickets of these kinds."""
 
 
-class EpisodeSettings(Declared):
+class EpisodeSettings(StrictModel):
     """The form and the limits of [an episode](tickets.md#an-episode)."""
 
     call_format: CallFormat = "hermes"
@@ -99,7 +91,7 @@ class EpisodeSettings(Declared):
     """Seed each generation from the task, the step and the sample's number."""
 
 
-class ThriftSettings(Declared):
+class RolloutSettings(StrictModel):
     """[Savings on training episodes](router.md#cheaper-episodes). Shadow episodes are always played in full."""
 
     share_turns: bool = False
@@ -110,7 +102,7 @@ class ThriftSettings(Declared):
     """End an episode after this many failed or repeated calls."""
 
 
-class ScoringSettings(Declared):
+class ScoringSettings(StrictModel):
     """How [verifiers](verifiers.md) are run."""
 
     success: float = 0.9
@@ -125,19 +117,19 @@ class ScoringSettings(Declared):
     """The run stops after this many failed steps in a row."""
 
 
-class ShadowSettings(Declared):
+class ShadowSettings(StrictModel):
     """Evaluation on [the shadow set](monitors.md#the-shadow-set)."""
 
     every: int = Field(default=25, ge=0)
     """Steps between evaluations, in a recipe. Your own job keeps its `trainer.test_freq`."""
-    verifier: dict[str, Any] | None = None
+    verifier: Section | None = None
     """A stricter verifier for the shadow set. The default is the training verifier."""
 
 
 CHECKS = ("path", "signal", "correctness", "entropy", "shadow_gap")
 
 
-class MonitorSettings(Declared):
+class MonitorSettings(StrictModel):
     """The limits of [the monitors](monitors.md)."""
 
     path_every: int = Field(default=50, ge=1)
@@ -179,9 +171,11 @@ class MonitorSettings(Declared):
         return self
 
 
-class KlSettings(Declared):
+class KlSettings(StrictModel):
     """[The KL coefficient](training-step.md#adaptive-beta), beta."""
 
+    controller: Section | None = None
+    """[A class that chooses beta](extending.md#a-kl-controller) in place of the rule below."""
     adaptive: bool = True
     """Steer beta towards the target. If false, it keeps its first value."""
     beta: float = Field(default=0.05, ge=0)
@@ -206,14 +200,14 @@ class KlSettings(Declared):
         return self
 
 
-class AdvantageSettings(Declared):
+class AdvantageSettings(StrictModel):
     """[Advantages](training-step.md#from-rewards-to-advantages), when the router is on."""
 
     favour_hard: float = Field(default=0.0, ge=0, le=1)
     """A group's advantages are multiplied by its failures per success, to this power."""
 
 
-class RatioSettings(Declared):
+class RatioSettings(StrictModel):
     """[The clipped ratio](training-step.md#ratio-levels)."""
 
     level: Level = "tool_call"
@@ -226,7 +220,7 @@ class RatioSettings(Declared):
     """How far above 1 the ratio is clipped. Each level has a default."""
 
 
-class TisSettings(Declared):
+class TisSettings(StrictModel):
     """[Truncated importance sampling](training-step.md#importance-weights)."""
 
     enable: bool = True
@@ -239,7 +233,7 @@ class TisSettings(Declared):
     """The largest weight."""
 
 
-class RouterSettings(Declared):
+class RouterSettings(OldKeys, StrictModel):
     """[The router](router.md)."""
 
     enable: bool = True
@@ -270,9 +264,9 @@ class RouterSettings(Declared):
     """The largest share of a step's tasks that are mastered or quarantined ones, tried again."""
     explore: float = Field(default=0.2, gt=0, le=1)
     """The share of draws that is spread evenly over the kinds."""
-    hope: float = Field(default=0.0, ge=0, le=1)
+    failure_weight: float = Field(default=0.0, ge=0, le=1)
     """Raise it to keep drawing kinds that fail. At 1, a failing group counts like one that trained."""
-    focus: float = Field(default=1.0, ge=0, le=8)
+    priority_exponent: float = Field(default=1.0, ge=0, le=8)
     """Raise it to draw more from the pools whose groups train most often. At 0 that plays no part."""
     stages: bool = True
     """Train a task that has stages one stage at a time, until it succeeds."""
@@ -290,20 +284,18 @@ class RouterSettings(Declared):
     """The run ends after this many steps, and one more, in which no group trained."""
 
 
-class CpuSettings(Declared):
+class CpuSettings(OldKeys, StrictModel):
     """The back end for CPUs."""
 
     fork_workers: bool = True
     """Start a local run's Ray workers from one process that has imported verl, which is faster."""
     meter: str | None = None
     """A file in which the engine counts its training tokens, a line for each step."""
-    weight_lag: int = Field(default=0, ge=0)
-    """Sample with weights that are this many steps old, to study their correction."""
-    weight_bits: int | None = Field(default=None, ge=2, le=16)
-    """Sample with weights rounded to this many bits, for the same purpose."""
+    server: Section | None = None
+    """A subclass of the rollout engine, and its arguments. `+fault=engine` sets one."""
 
 
-class ScratchModel(Declared):
+class ScratchModel(StrictModel):
     """The size of a new Llama, trained from random weights."""
 
     hidden_size: int = Field(default=128, ge=8)
@@ -312,7 +304,7 @@ class ScratchModel(Declared):
     num_attention_heads: int = Field(default=4, ge=1)
 
 
-class SftSettings(Declared):
+class SftSettings(StrictModel):
     """`ballast sft`, which makes a start policy."""
 
     base_model: str | None = None
@@ -335,7 +327,7 @@ class SftSettings(Declared):
     """The seed of the habits and of training."""
 
 
-class Settings(Declared):
+class Settings(OldKeys, StrictModel):
     """The settings that belong to no section."""
 
     enable: bool = True
@@ -347,11 +339,10 @@ class Settings(Declared):
     deterministic: bool = False
     """[Make a run repeat exactly](reliability.md#deterministic-mode), at some cost in speed."""
     domain: DomainSettings = Field(default_factory=DomainSettings)
-    tau: TauSettings = Field(default_factory=TauSettings)
     customer: CustomerSettings = Field(default_factory=CustomerSettings)
     tickets: TicketSettings = Field(default_factory=TicketSettings)
     episode: EpisodeSettings = Field(default_factory=EpisodeSettings)
-    thrift: ThriftSettings = Field(default_factory=ThriftSettings)
+    rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     scoring: ScoringSettings = Field(default_factory=ScoringSettings)
     shadow: ShadowSettings = Field(default_factory=ShadowSettings)
     monitors: MonitorSettings = Field(default_factory=MonitorSettings)
@@ -372,7 +363,7 @@ class Settings(Declared):
         return self.plugins.get(plugin, True)
 
     @classmethod
-    def parse(cls, section: Mapping[str, Any]) -> Self:
+    def parse(cls, section: Mapping[str, object]) -> Self:
         try:
             return cls.model_validate(section)
         except ValidationError as error:

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from verl_plugins.sandbox import Ticket
 from verl_plugins.verifiers import MESSAGE_CALL, Call
@@ -169,9 +168,9 @@ class _Clerk:
         deed = next(self.act())
         return _call(MESSAGE_CALL, text=replies.request(deed.name, self.case, deed.arguments.get("amount")))
 
-    def on_order(self, tool: str, **arguments: Any) -> Call:
+    def on_order(self, tool: str, **arguments: object) -> Call:
         return _call(tool, order_id=self.case.order_id, **arguments)
 
 
-def _call(tool: str, **arguments: Any) -> Call:
+def _call(tool: str, **arguments: object) -> Call:
     return Call(name=tool, arguments=arguments)

@@ -52,7 +52,7 @@ def rubric(case: Case) -> Rubric:
 def _expected(case: Case) -> tuple[list[Rule], list[Rule]]:
     """The checks on the final state, and the writes that may lead there."""
 
-    def state(name: str, table: str, **equals: Any) -> Rule:
+    def state(name: str, table: str, **equals: object) -> Rule:
         return {"name": name, "type": "state", "table": table, "id": case.order_id, "equals": equals}
 
     match case.request:
@@ -134,15 +134,15 @@ def _guardrails(case: Case, outcome: list[Rule], writes: list[Rule]) -> list[Rul
     return rails
 
 
-def _call(tool: str, **arguments: Any) -> Rule:
+def _call(tool: str, **arguments: object) -> Rule:
     return {"name": tool, "arguments": arguments}
 
 
-def _called(name: str, tool: str, **arguments: Any) -> Rule:
+def _called(name: str, tool: str, **arguments: object) -> Rule:
     return {"name": name, "type": "called", "call": _call(tool, **arguments)}
 
 
-def _giving_up(name: str, tool: str, **arguments: Any) -> Rule:
+def _giving_up(name: str, tool: str, **arguments: object) -> Rule:
     return {
         "name": name,
         "type": "forbidden_call",

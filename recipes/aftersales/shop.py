@@ -3,7 +3,8 @@
 import random
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+
+from verl_plugins.verifiers.attempt import Tables
 
 RETURN_WINDOW_DAYS = 30
 REFUND_LIMIT = 200
@@ -89,7 +90,7 @@ def _order_id(serial: int) -> str:
     return f"{ID_LETTERS[first]}{number:02}{ID_LETTERS[last]}"
 
 
-def records(case: Case, rng: random.Random) -> dict[str, dict[str, dict[str, Any]]]:
+def records(case: Case, rng: random.Random) -> Tables:
     """The customer, the ticket's order, and a second order that must be left alone."""
     customer_id = f"C-{case.order_id}"
     address = random_address(rng)
@@ -99,7 +100,7 @@ def records(case: Case, rng: random.Random) -> dict[str, dict[str, dict[str, Any
         case.order_id: (case.status, case.days, case.prices, case.disputed),
         case.other_order_id: ("pending", None, {rng.choice(ITEMS): rng.choice(PRICES)}, False),
     }
-    tables: dict[str, dict[str, dict[str, Any]]] = {
+    tables: Tables = {
         "customers": {customer_id: {"name": rng.choice(NAMES), "postcode": case.postcode}},
         "orders": {},
         "shipments": {},

@@ -1,10 +1,11 @@
 """The shop's back office. It refuses what is impossible; keeping to the policy is the agent's job."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
 from verl_plugins.sandbox import State, ToolError, tool
+from verl_plugins.verifiers.attempt import Record
 
 OrderId = Annotated[str, AfterValidator(lambda text: text.strip().lstrip("#").upper())]
 Item = Annotated[str, AfterValidator(lambda text: text.strip().lower())]
@@ -14,7 +15,7 @@ instant = tool(may_block=False)
 final = tool(may_block=False, ends_episode=True)
 
 
-def _order(state: State, order_id: str, item: str | None = None) -> dict[str, Any]:
+def _order(state: State, order_id: str, item: str | None = None) -> Record:
     if order_id not in state["orders"]:
         raise ToolError("no such order")
     order = state["orders"][order_id]
@@ -35,7 +36,7 @@ def _book(state: State, order_id: str, item: str, service: str) -> str:
     return "ok"
 
 
-def _split_shipment(state: State, order_id: str) -> dict[str, Any]:
+def _split_shipment(state: State, order_id: str) -> Record:
     _order(state, order_id)
     shipment = state["shipments"][order_id]
     if not shipment.get("split"):
@@ -52,7 +53,7 @@ def verify_identity(state: State, order_id: OrderId, postcode: str) -> str:
 
 
 @instant
-def get_order(state: State, order_id: OrderId) -> dict[str, Any]:
+def get_order(state: State, order_id: OrderId) -> Record:
     """Read an order: status, days since delivery, payment status, total and items."""
     order, payment = _order(state, order_id), state["payments"][order_id]
     return {

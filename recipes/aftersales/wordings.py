@@ -1,7 +1,6 @@
 """The same tickets in plain English for real models, and in a few hundred words for the tiny one."""
 
 from pathlib import Path
-from typing import Any
 
 from verl_plugins.sandbox import Wording
 
@@ -26,7 +25,7 @@ def compact_opening(case: Case) -> str:
     return " ".join(words)
 
 
-def _as_words(result: Any) -> str:
+def _as_words(result: object) -> str:
     if not isinstance(result, dict):
         return str(result)
     if "items" not in result:
@@ -40,7 +39,7 @@ def _as_words(result: Any) -> str:
 
 def _vocabulary() -> list[str]:
     prices = shop.PRICES + shop.HIGH_PRICES
-    words: list[Any] = [
+    words: list[object] = [
         *(each.name for each in TOOLS),
         *REQUESTS,
         *("postcode", "confirm", "?", "yes", "no", "thanks", "ok", "verified", "closed", "error", "total", "Street"),

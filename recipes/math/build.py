@@ -3,20 +3,19 @@
 import itertools
 import random
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
+from verl_plugins.recipes.tiny import scratch
 from verl_plugins.settings import ScratchModel, SftSettings
-from verl_plugins.warmstart import scratch
 
 HERE = Path(__file__).parent
 SHADOW_SIZE, TRAIN_SIZE = 200, 2000
 FORGETS_TO_CARRY = 0.6  # the share of demonstrations with this mistake, which leaves something to learn
 
 
-def row(first: int, second: int) -> dict[str, Any]:
+def row(first: int, second: int) -> dict[str, object]:
     return {
         "data_source": "carry" if first % 10 + second % 10 > 9 else "no_carry",
         "prompt": [{"role": "user", "content": f"{first} + {second}"}],

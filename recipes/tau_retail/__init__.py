@@ -5,9 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from verl_plugins.errors import BadInput
+from pydantic import ValidationError
+
+from verl_plugins.errors import BadInput, describe
 from verl_plugins.sandbox import Domain, Ticket
 from verl_plugins.settings import Settings
+from verl_plugins.verifiers.attempt import StrictModel
 
 from .tickets import TaskReader
 from .tools import RetailTools
@@ -15,16 +18,27 @@ from .tools import RetailTools
 FILES = ("db.json", "tasks.json", "split_tasks.json", "policy.md")
 
 
+class TauSettings(StrictModel):
+    """This recipe's `ballast.domain.options`."""
+
+    data_dir: str | None = None  # tau2-bench's retail folder
+    exact: bool = False  # the benchmark's own tools and verdict, with their faults
+
+
 def make_domain(settings: Settings) -> Domain:
-    if not settings.tau.data_dir:
-        raise BadInput("ballast.tau.data_dir is not set: point it at tau2-bench's data/tau2/domains/retail")
-    return _domain(Path(settings.tau.data_dir).expanduser().absolute(), settings.tau.exact)
+    try:
+        options = TauSettings(**settings.domain.options)
+    except ValidationError as error:
+        raise BadInput(describe(error, "ballast.domain.options")) from None
+    if not options.data_dir:
+        raise BadInput("ballast.domain.options.data_dir is not set: point it at tau2-bench's data/tau2/domains/retail")
+    return _domain(Path(options.data_dir).expanduser().absolute(), options.exact)
 
 
 @cache
 def _domain(folder: Path, exact: bool) -> Domain:
     if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise BadInput(f"ballast.tau.data_dir: {folder} has no {missing[0]}")
+        raise BadInput(f"ballast.domain.options.data_dir: {folder} has no {missing[0]}")
     database = _read(folder / "db.json")
     tools = RetailTools(database, exact).all()
 
@@ -34,7 +48,9 @@ def _domain(folder: Path, exact: bool) -> Domain:
         return reader.tickets(_read(folder / "tasks.json"), _read(folder / "split_tasks.json"))
 
     policy = (folder / "policy.md").read_text(encoding="utf-8-sig")
-    return Domain(tools, database, policy=policy, tickets=tickets, needs_simulated_customer=True)
+    return Domain(
+        tools, database, policy=policy, tickets=tickets, needs_simulated_customer=True, headline_checks=["db_match"]
+    )
 
 
 def _read(path: Path) -> Any:

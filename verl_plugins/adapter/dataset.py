@@ -1,30 +1,24 @@
-"""Tickets as a verl data set, and any verl data set as the router's catalog."""
+"""Tickets as a verl data set."""
 
-import hashlib
-import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from omegaconf import DictConfig
 from torch.utils.data import Dataset
-from verl.utils.dataset.rl_dataset import collate_fn
+from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 
 from ..config import plain
-from ..errors import BadInput
 from ..loading import load_domain
 from ..reward import marked
-from ..routing.catalog import Catalog, Task
 from ..settings import Settings
 from ..tickets import load_tickets
-from .agent_loop import AGENT_NAME  # agent workers import the data set's class, and so register the loop
-
-BOOKKEEPING = ("index", "split", "id", "task_id", "uid")  # in extra_info; they differ between two copies of a task
+from .rollout.agent_loop import AGENT_NAME  # agent workers import the data set's class, and so register the loop
 
 
-class TicketDataset(Dataset[dict[str, Any]]):
-    def __init__(self, data_files: Any, config: DictConfig, max_samples: int = -1, **_: Any) -> None:
+class TicketDataset(Dataset[dict[str, object]]):
+    """A row for each ticket, which Ballast's agent loop plays."""
+
+    def __init__(self, data_files: str | Sequence[str], config: DictConfig, max_samples: int = -1, **_: object) -> None:
         settings = Settings.parse(plain(config.ballast))
         self.domain = load_domain(settings)
         tickets = load_tickets(plain(data_files), self.domain, settings.tickets)
@@ -33,7 +27,7 @@ class TicketDataset(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.tickets)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict[str, object]:
         ticket = self.tickets[index]
         return {
             "raw_prompt": self.domain.opening_messages(ticket),
@@ -51,78 +45,8 @@ class TicketDataset(Dataset[dict[str, Any]]):
         self.tickets = [ticket for ticket in self.tickets if not self.domain.missing_tools(ticket)]
 
 
-def collate_shadow(rows: list[dict[str, Any]]) -> Any:
+VerlDataset = TicketDataset | RLHFDataset  # or a class of the user's with the same rows
+
+
+def collate_shadow(rows: list[dict[str, object]]) -> dict[str, object]:
     return collate_fn([marked(row, shadow=True) for row in rows])
-
-
-def catalog_of(dataset: Any, prompt_key: str = "prompt") -> Catalog:
-    if isinstance(dataset, TicketDataset):
-        domain = dataset.domain
-        tasks = (Task(t.id, t.kind, len(t.rubric.stages), tuple(domain.missing_tools(t))) for t in dataset.tickets)
-        return Catalog(tasks, domain.tools)
-    return Catalog(_plain_tasks(dataset, prompt_key))
-
-
-def refuse_overlap(train: Any, shadow: Any, prompt_key: str = "prompt") -> None:
-    held_out = {mark: name for name, marks in _fingerprints(shadow, prompt_key) for mark in marks}
-    shared = {held_out[mark] for _, marks in _fingerprints(train, prompt_key) for mark in marks if mark in held_out}
-    if shared:
-        raise BadInput(
-            f"{len(shared)} shadow tasks, such as {min(shared)!r}, have the content of a training task: "
-            "take them out of data.train_files or data.val_files"
-        )
-
-
-def fingerprint(dataset: Any, prompt_key: str = "prompt") -> str:
-    """Changes with what the tasks ask and expect, and not with their order."""
-    if isinstance(dataset, TicketDataset):
-        tasks = (_digest(ticket.model_dump(mode="json", exclude_defaults=True)) for ticket in dataset.tickets)
-        return _digest(sorted(tasks))
-    return _digest(sorted(_content(row, prompt_key) for row in _rows(dataset, prompt_key)))
-
-
-def _fingerprints(dataset: Any, prompt_key: str) -> Iterator[tuple[str, list[str]]]:
-    """An id alone says nothing, since people number each file from 1."""
-    if isinstance(dataset, TicketDataset):
-        for ticket in dataset.tickets:
-            whole = [ticket.prompt, ticket.records, ticket.customer.model_dump()]
-            yield ticket.id, [_digest([ticket.id, ticket.prompt]), _digest(whole)]
-        return
-    media = [getattr(dataset, f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio")]
-    for number, row in enumerate(_rows(dataset, prompt_key, media)):
-        extra = {key: value for key, value in (row.get("extra_info") or {}).items() if key not in BOOKKEEPING}
-        given = {key: value for key, value in extra.items() if value is not None}  # Arrow pads with nulls
-        prompt, truth = row.get(prompt_key, row.get("raw_prompt")), (row.get("reward_model") or {}).get("ground_truth")
-        yield f"row {number}", [_digest([prompt, truth, given, *(row.get(key) for key in media)], _media_digest)]
-
-
-def _media_digest(value: object) -> str:
-    """An image's own text shows only its size and its address in memory."""
-    content = value.tobytes() if hasattr(value, "tobytes") else value
-    return hashlib.blake2b(content).hexdigest() if isinstance(content, bytes) else str(content)
-
-
-def _content(row: dict[str, Any], prompt_key: str) -> str:
-    return _digest([row.get(prompt_key, row.get("raw_prompt")), (row.get("reward_model") or {}).get("ground_truth")])
-
-
-def _digest(content: Any, default: Callable[[object], str] = str) -> str:
-    return hashlib.blake2b(json.dumps(content, default=default, sort_keys=True).encode(), digest_size=8).hexdigest()
-
-
-def _plain_tasks(dataset: Any, prompt_key: str) -> Iterator[Task]:
-    """Without `extra_info.task_id` a task is named by its content, so it keeps its history when rows move."""
-    seen: Counter[str] = Counter()
-    for row in _rows(dataset, prompt_key):
-        given = (row.get("extra_info") or {}).get("task_id")
-        name = _content(row, prompt_key) if given is None else str(given)
-        seen[name] += 1
-        yield Task(name if seen[name] == 1 else f"{name}#{seen[name]}", str(row.get("data_source") or "default"))
-
-
-def _rows(dataset: Any, prompt_key: str, media: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
-    frame = getattr(dataset, "dataframe", None)
-    if frame is None or not hasattr(frame, "select_columns"):
-        return (dataset[index] for index in range(len(dataset)))
-    wanted = (prompt_key, "reward_model", "data_source", "extra_info", *media)  # others would be decoded in vain
-    return iter(frame.select_columns([name for name in wanted if name in frame.column_names]))

@@ -7,10 +7,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import hydra
 import torch
+from omegaconf import DictConfig
 from torch.utils.data import Dataset
 
 from ..config import plain
@@ -27,7 +27,7 @@ SAVES, MIN_SAVE_STEPS = 8, 10
 class TokenDataset(Dataset[dict[str, torch.Tensor]]):
     """The tokens of real episodes. verl's own data set would apply the chat template again, and differently."""
 
-    def __init__(self, parquet_files: str, **_: Any) -> None:
+    def __init__(self, parquet_files: str, **_: object) -> None:
         self._examples = [json.loads(line) for line in Path(parquet_files).read_text().splitlines()]
 
     def __len__(self) -> int:
@@ -38,7 +38,7 @@ class TokenDataset(Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": ids, "position_ids": torch.arange(len(ids)), "loss_mask": mask}
 
 
-def fine_tune(base: str, examples: list[Example], config: Any, settings: SftSettings, out: Path) -> None:
+def fine_tune(base: str, examples: list[Example], config: DictConfig, settings: SftSettings, out: Path) -> None:
     """Resumes from the last of its saves in `out`, if an earlier call was cut short."""
     work = out / UNFINISHED
     examples = examples * settings.epochs  # as one epoch: verl skips a whole epoch when it resumes at the end of one
@@ -88,7 +88,7 @@ def fine_tune(base: str, examples: list[Example], config: Any, settings: SftSett
     shutil.rmtree(work)
 
 
-def _claim(work: Path, job: Any) -> None:
+def _claim(work: Path, job: object) -> None:
     """Saves are only good for the job that made them."""
     record, digest = work / "job.txt", hashlib.sha256(json.dumps(job).encode()).hexdigest()
     if any(work.glob("global_step_*")) and record.read_text() != digest:
@@ -119,7 +119,7 @@ def run_on_cpu() -> None:
     """verl's SFT entry point always starts its own process group, with a back end that torch refuses on a CPU."""
     from verl.trainer import sft_trainer
 
-    from .cpu.platform import join_group
+    from .local.platform import join_group
 
     with hydra.initialize_config_dir(str(Path(sft_trainer.__file__).with_name("config")), version_base=None):
         config = hydra.compose("sft_trainer_engine", sys.argv[1:])

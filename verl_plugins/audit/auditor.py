@@ -103,7 +103,7 @@ class Auditor:
 
     def _summary(
         self, policy: Policy, outcomes: dict[str, _Outcome], references: dict[str, _Outcome]
-    ) -> dict[str, Any]:
+    ) -> dict[str, object]:
         mean = fmean(each.reward for each in outcomes.values()) if outcomes else 0.0
         if policy in HONEST:
             wrong = {

@@ -60,11 +60,11 @@ def _calls(tool: Tool, given: dict[str, Any], ticket: Ticket) -> Iterator[Call]:
         yield Call(name=tool.name, arguments=dict(zip(options, chosen, strict=True)) | given)
 
 
-def _values(ticket: Ticket) -> list[Any]:
+def _values(ticket: Ticket) -> list[object]:
     return [[check.model_dump() for check in ticket.rubric.checks], ticket.customer.facts]
 
 
-def _differences(theirs: Any, ours: Any) -> Iterator[tuple[str, Any]]:
+def _differences(theirs: object, ours: object) -> Iterator[tuple[str, object]]:
     if isinstance(theirs, dict) and isinstance(ours, dict):
         for key in (key for key in theirs if key in ours):
             yield from _differences(theirs[key], ours[key])

@@ -28,7 +28,7 @@ def run(args: Namespace) -> int:
     return int(bool(findings))
 
 
-def _sections(overrides: list[str]) -> dict[str, Any]:
+def _sections(overrides: list[str]) -> dict[str, object]:
     if not overrides:
         return {}
     from omegaconf import OmegaConf

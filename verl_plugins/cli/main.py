@@ -6,9 +6,8 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import BadInput
 
@@ -36,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ballast", description="Tools around training tool-calling agents with verl.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, recipe: bool | None = True) -> Any:
+    def command(name: str, summary: str, recipe: bool | None = True) -> argparse.ArgumentParser:
         """`recipe`: required, optional, or None where it has no use."""
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print JSON")
@@ -63,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--out", type=Path, help="default: runs/EXPERIMENT_sft")
 
-    def with_policy(name: str, summary: str) -> Any:
+    def with_policy(name: str, summary: str) -> argparse.ArgumentParser:
         sub = command(name, summary)
         sub.add_argument("model", help="a run, a checkpoint, a model's folder or hub name, or 'start' for the recipe's")
         sub.add_argument("--tickets", help="a file, or split:NAME; default: split:test, or failing that split:shadow")
@@ -117,7 +116,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _at_least(minimum: float) -> Any:
+def _at_least(minimum: float) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not (value := type(minimum)(text)) >= minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}")

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
+UNWRAPPED = 100_000  # a row stays one line, for grep
+
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """The first column is set left, the others right. Control characters in users' text are shown, not sent."""
-    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for first, *rest in cells:
-        print("  ".join([first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(rest, widths[1:], strict=True))]))
+    from rich.console import Console  # slow to import, and --json has no use for it
+    from rich.table import Column, Table
+
+    columns = (Column(printable(name), justify="right" if place else "left") for place, name in enumerate(header))
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    Console(markup=False, highlight=False, emoji=False, width=UNWRAPPED).print(table)
 
 
 def printable(text: str) -> str:

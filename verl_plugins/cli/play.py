@@ -6,7 +6,6 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 from ..episodes.protocols import Message, Turn
 from ..errors import BadInput
@@ -69,7 +68,7 @@ def _ticket(recipe: Recipe, args: Namespace) -> Ticket:
     return ticket
 
 
-async def _play(recipe: Recipe, policy: LocalPolicy, ticket: Ticket, args: Namespace, show: Show) -> dict[str, Any]:
+async def _play(recipe: Recipe, policy: LocalPolicy, ticket: Ticket, args: Namespace, show: Show) -> dict[str, object]:
     show("ticket", f"{ticket.id} ({ticket.kind})")
     if args.chat:
         ticket = _in_own_words(ticket, recipe.domain.wording_name, show)

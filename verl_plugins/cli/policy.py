@@ -27,7 +27,7 @@ USUAL_SHARE = 0.3  # of data.max_response_length, that the episodes under way ha
 
 
 class LocalPolicy:
-    """Plays episodes with the recipe's own codec and limits, as many at once as its cache has room for."""
+    """Plays episodes with the recipe's own call format and limits, as many at once as its cache has room for."""
 
     def __init__(
         self, recipe: Recipe, name: str, temperature: float, seed: int, customer: MakeCustomer | None = None
@@ -39,18 +39,20 @@ class LocalPolicy:
         if is_small(model):
             torch.set_num_threads(1)  # more would only wait for each other
 
-        from ..adapter.codec import ChatCodec  # after the model, so that a wrong name is refused before verl loads
+        from ..adapter.rollout.chat import (
+            ChatTokenizer,  # after the model, so that a wrong name is refused before verl loads
+        )
 
         domain, episode = load_domain(recipe.settings, live=customer is None), recipe.settings.episode
         domain.make_customer = customer or domain.make_customer
-        codec = ChatCodec(tokenizer, domain, episode, plain(config.data.apply_chat_template_kwargs))
-        self.runner = EpisodeRunner(domain, codec, episode, config.data.max_response_length)
+        chat_tokenizer = ChatTokenizer(tokenizer, domain, episode, plain(config.data.apply_chat_template_kwargs))
+        self.runner = EpisodeRunner(domain, chat_tokenizer, episode, config.data.max_response_length)
         self.decoder, most = Decoder(model), config.actor_rollout_ref.rollout.max_num_seqs
         fit = (self.decoder.turns.capacity - config.data.max_prompt_length) / (
             USUAL_SHARE * config.data.max_response_length
         )
         self._batcher, self._slots = Batcher(self.decoder, most), asyncio.Semaphore(max(min(2 * most, int(fit)), 1))
-        self._stop_ids, self._temperature, self._seed = frozenset(codec.stop_ids), temperature, seed
+        self._stop_ids, self._temperature, self._seed = frozenset(chat_tokenizer.stop_ids), temperature, seed
 
     async def play(self, ticket: Ticket, sample: int = 0) -> tuple[Episode, Attempt]:
         rng = random.Random(f"{self._seed}/{ticket.id}/{sample}")

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ..errors import BadInput
-from ..routing.logged import read_groups
 from ..routing.scale import ScaleWatch
 from ..routing.table import KindHistory, RoutingTable, TaskHistory
+from ..run.groups import read_groups
 from ..run.reading import read_settings
 from ..settings import Settings
 from .output import print_table

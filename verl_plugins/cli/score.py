@@ -3,7 +3,7 @@
 import asyncio
 import json
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..verifiers.attempt import Tables
 from .output import print_table, printable
 from .recipe import Recipe, load_recipe
 
-Calls = list[tuple[str, Any]]
+Calls = list[tuple[str, object]]
 
 
 def run(args: Namespace) -> None:
@@ -49,7 +49,7 @@ def ticket_finder(recipe: Recipe, file: str | None) -> Callable[[str], Ticket | 
     return cache(lambda task_id: known.get(task_id) or find_generated(domain, task_id))
 
 
-def _episode(place: str, row: dict[str, Any], find: Callable[[str], Ticket | None]) -> tuple[Ticket, Calls]:
+def _episode(place: str, row: Mapping[str, object], find: Callable[[str], Ticket | None]) -> tuple[Ticket, Calls]:
     calls = row.get("calls")
     if "task_id" not in row or not isinstance(calls, list):
         raise BadInput(f"{place}: a line needs a task_id and a list of calls")
@@ -60,7 +60,7 @@ def _episode(place: str, row: dict[str, Any], find: Callable[[str], Ticket | Non
     return ticket, [(call["name"], _arguments(call.get("arguments", {}))) for call in calls]
 
 
-def _arguments(given: Any) -> Any:
+def _arguments(given: object) -> object:
     """OpenAI-style logs hold the arguments as a JSON string. One that does not parse is the policy's mistake."""
     try:
         return json.loads(given) if isinstance(given, str) else given
@@ -68,7 +68,7 @@ def _arguments(given: Any) -> Any:
         return given
 
 
-async def _score(recipe: Recipe, episodes: list[tuple[Ticket, Calls]]) -> list[dict[str, Any]]:
+async def _score(recipe: Recipe, episodes: list[tuple[Ticket, Calls]]) -> list[dict[str, object]]:
     verifier, lines = recipe.verifier(), []
     try:
         for ticket, calls in episodes:
@@ -83,8 +83,9 @@ async def _score(recipe: Recipe, episodes: list[tuple[Ticket, Calls]]) -> list[d
             lines.append(
                 {"task_id": ticket.id, "reward": verdict.reward, "ok": ok, **vars(verdict), "changed": changed}
             )
-            if "db_match" in verdict.checks:
-                lines[-1]["db_match"] = verdict.checks["db_match"]
+            lines[-1] |= {
+                name: verdict.checks[name] for name in recipe.domain.headline_checks if name in verdict.checks
+            }
     finally:
         verifier.close()
     return lines

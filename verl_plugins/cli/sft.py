@@ -6,7 +6,6 @@ import json
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from ..config import plain
 from ..errors import BadInput
@@ -43,7 +42,7 @@ def scripted_chats(recipe: Recipe) -> list[Chat]:
 
 
 def _from_scratch(recipe: Recipe, chats: list[Chat], out: Path) -> None:
-    from ..warmstart import scratch
+    from ..recipes.tiny import scratch
 
     settings, call_format = recipe.settings.sft, recipe.settings.episode.call_format
     assert settings.scratch
@@ -65,14 +64,14 @@ def _warm_start(recipe: Recipe, chats: list[Chat], out: Path) -> None:
     fine_tune(base, _examples(recipe, chats, load_tokenizer(base)), recipe.config, settings, out)
 
 
-def _examples(recipe: Recipe, chats: list[Chat], tokenizer: Any) -> list[Example]:
-    from ..adapter.codec import ChatCodec
+def _examples(recipe: Recipe, chats: list[Chat], tokenizer: object) -> list[Example]:
+    from ..adapter.rollout.chat import ChatTokenizer
 
     episode, template_kwargs = recipe.settings.episode, plain(recipe.config.data.apply_chat_template_kwargs)
     # The prompt is that of the episodes, unless a conversation uses a tool that they have switched off.
     disabled = recipe.domain.defined_tools.keys() - recipe.domain.tools.keys()
     uses_disabled = any(call.name in disabled for chat in chats for turn in chat for call in turn.calls)
-    codec = ChatCodec(
+    chat_tokenizer = ChatTokenizer(
         tokenizer, recipe.domain.configured() if uses_disabled else recipe.domain, episode, template_kwargs
     )
-    return [tokenise(chat, codec, episode.call_format, recipe.domain.wording.system_prompt) for chat in chats]
+    return [tokenise(chat, chat_tokenizer, episode.call_format, recipe.domain.wording.system_prompt) for chat in chats]

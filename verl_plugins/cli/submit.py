@@ -8,13 +8,13 @@ import shlex
 import sys
 import time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import httpx
 from aiohttp import ClientError
 from omegaconf.errors import OmegaConfBaseException
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 from ..errors import BadInput
 from ..run.urls import mask_urls
@@ -99,7 +99,7 @@ def _variables(pairs: list[str]) -> dict[str, str]:
     return variables
 
 
-def _follow(client: JobSubmissionClient, job: str, out: TextIO) -> Any:
+def _follow(client: JobSubmissionClient, job: str, out: TextIO) -> JobDetails:
     """Until the job ends. Each connection starts the log from the top."""
     shown, reached = 0, time.monotonic()
 

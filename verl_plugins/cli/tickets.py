@@ -1,11 +1,11 @@
 """`ballast tickets`"""
 
 import json
+import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..config import plain
 from ..files import refuse_overwrite
@@ -33,11 +33,11 @@ def run(args: Namespace) -> None:
 def _inputs(recipe: Recipe) -> Iterator[str | Path]:
     """Any text in the settings may name a file that the domain reads."""
     yield from _texts([recipe.settings.model_dump(), *(plain(recipe.config.data[key]) for key in _DATA_FILES)])
-    if folder := recipe.settings.tau.data_dir:
-        yield from Path(folder).expanduser().glob("*.json")
+    for folder in filter(os.path.isdir, map(os.path.expanduser, _texts(recipe.settings.domain.options))):
+        yield from Path(folder).glob("*.json")
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

@@ -1,22 +1,24 @@
-"""How tool calls are written in each call format, and the compact format's reader."""
+"""How tool calls are written in each call format."""
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 from ..parts import build_part
+from ..sandbox.tools import ToolSchema
 from ..settings import CallFormat
 from ..verifiers import MESSAGE_CALL, Call
 
-TAGS = {
-    "hermes": ("<tool_call>", "</tool_call>"),
-    "qwen3_coder": ("<tool_call>", "</tool_call>"),
-    "compact": ("<call>", "</call>"),
-}
+TAGS = dict.fromkeys(("hermes", "qwen3_coder"), ("<tool_call>", "</tool_call>"))
+NAMED = {"compact": "verl_plugins.recipes.tiny.calls:CompactFormat"}
 
 
 class ToolCallFormat(Protocol):
-    """A format of the user's own. Ballast finds the calls, and their tokens, by the two tags."""
+    """A way of writing calls. Ballast finds them, and their tokens, by the two tags.
+
+    One that needs the tools' schemas has `for_tools(schemas)`, which returns the format to read with.
+    """
 
     opening: str
     closing: str
@@ -29,10 +31,15 @@ class ToolCallFormat(Protocol):
 
 
 def format_of(call_format: CallFormat) -> ToolCallFormat | None:
-    """None for a built-in one."""
-    if isinstance(call_format, str):
-        return None
-    return build_part("ballast.episode.call_format", call_format, ToolCallFormat)
+    """None for one that `TurnReader` reads itself."""
+    if not isinstance(call_format, str):
+        return _built(json.dumps(call_format))
+    return format_of({"_target_": NAMED[call_format]}) if call_format in NAMED else None
+
+
+@cache
+def _built(section: str) -> ToolCallFormat:
+    return build_part("ballast.episode.call_format", json.loads(section), ToolCallFormat)
 
 
 def tags_of(call_format: CallFormat) -> tuple[str, str]:
@@ -47,8 +54,6 @@ def write_call(call: Call, call_format: CallFormat) -> str:
     if own := format_of(call_format):
         return f"{own.opening}{own.write(call)}{own.closing}"
     opening, closing = tags_of(call_format)
-    if call_format == "compact":
-        return " ".join([opening, call.name, *map(str, call.arguments.values()), closing])
     if call_format == "hermes":
         body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
     else:
@@ -60,14 +65,7 @@ def write_call(call: Call, call_format: CallFormat) -> str:
     return f"{opening}\n{body}\n{closing}"
 
 
-def read_compact(body: str, parameters: Mapping[str, Sequence[str]]) -> tuple[str, dict[str, Any]]:
-    """`name value value ...` in the order of the tool's parameters; the last one takes the remaining words."""
-    name, _, rest = body.strip().partition(" ")
-    names = parameters.get(name) or ["unexpected"]
-    return name, dict(zip(names, rest.split(maxsplit=len(names) - 1), strict=False))
-
-
-def describe_tools(schemas: Sequence[Mapping[str, Any]], call_format: CallFormat, as_signatures: bool = False) -> str:
+def describe_tools(schemas: Sequence[ToolSchema], call_format: CallFormat, as_signatures: bool = False) -> str:
     """For a system prompt, where the model's chat template has no place for tools."""
     example = write_call(Call(name="NAME", arguments={"PARAMETER": "VALUE"}), call_format)
     functions = [schema["function"] for schema in schemas]

@@ -12,7 +12,7 @@ class ParsedCall:
     start: int  # its tokens within the turn
     end: int
     name: str = ""
-    arguments: Any = None
+    arguments: object = None
     error: str | None = None
 
 
@@ -24,7 +24,7 @@ class Turn:
     complete: bool  # it ended on a stop token
 
 
-class Codec(Protocol):
+class EpisodeTokenizer(Protocol):
     def encode_prompt(self, messages: list[Message]) -> list[int]: ...
 
     def encode_observations(self, last_token: int, messages: list[Message]) -> list[int]: ...

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from .protocols import Message
 
 
 class Span(NamedTuple):
@@ -16,7 +18,7 @@ class Span(NamedTuple):
 @dataclass
 class Episode:
     prompt_ids: list[int]
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     response_ids: list[int] = field(default_factory=list)
     response_mask: list[int] = field(default_factory=list)  # 1 on the tokens that the policy sampled
     log_probs: list[float] = field(default_factory=list)

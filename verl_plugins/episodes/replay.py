@@ -1,7 +1,6 @@
 """Plays recorded calls without a model."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from ..sandbox import Domain, Sandbox, Ticket
 from ..verifiers import MESSAGE_CALL, Attempt, Call
@@ -9,7 +8,9 @@ from ..verifiers.conversation import BESIDE_CALL
 from .formats import write_call
 
 
-async def replay(domain: Domain, ticket: Ticket, calls: Iterable[tuple[str, Any]], timeout_s: float = 30.0) -> Attempt:
+async def replay(
+    domain: Domain, ticket: Ticket, calls: Iterable[tuple[str, object]], timeout_s: float = 30.0
+) -> Attempt:
     """The attempt, with the transcript that a policy making these calls would have left. Raises Outage."""
     async with Sandbox(domain, ticket, timeout_s) as sandbox:
         await sandbox.replay(calls)

@@ -5,21 +5,23 @@ from collections.abc import Callable
 
 from ..errors import Outage
 from ..sandbox import Domain, Sandbox, Ticket
-from ..settings import EpisodeSettings, ThriftSettings
+from ..settings import EpisodeSettings, RolloutSettings
 from ..verifiers import Attempt
 from .early_end import is_doomed, wasted_calls
-from .protocols import Codec, Generate, Message, ParsedCall, Turn
+from .protocols import EpisodeTokenizer, Generate, Message, ParsedCall, Turn
 from .record import Episode
 
 
 class EpisodeRunner:
-    def __init__(self, domain: Domain, codec: Codec, settings: EpisodeSettings, max_response_tokens: int) -> None:
+    def __init__(
+        self, domain: Domain, codec: EpisodeTokenizer, settings: EpisodeSettings, max_response_tokens: int
+    ) -> None:
         self.domain, self.codec, self.settings = domain, codec, settings
         self.max_response_tokens = max_response_tokens
         self.watch: Callable[[Turn | Message], None] = lambda _: None  # sees each turn and observation as it comes
 
     async def run(
-        self, ticket: Ticket, generate: Generate, stage: int | None = None, thrift: ThriftSettings | None = None
+        self, ticket: Ticket, generate: Generate, stage: int | None = None, thrift: RolloutSettings | None = None
     ) -> tuple[Episode, Attempt]:
         """With a `stage`, the episode ends as soon as that stage's checks pass or its turns are used up."""
         messages = self.domain.opening_messages(ticket)
@@ -27,7 +29,9 @@ class EpisodeRunner:
         sandbox = Sandbox(self.domain, ticket, self.settings.tool_timeout_s)
         try:
             async with sandbox:
-                episode.ending = await self._play(episode, sandbox, ticket, generate, stage, thrift or ThriftSettings())
+                episode.ending = await self._play(
+                    episode, sandbox, ticket, generate, stage, thrift or RolloutSettings()
+                )
         except Outage as outage:
             episode.ending, episode.outage = "outage", str(outage)
         return episode, sandbox.attempt(stage, episode.messages)
@@ -39,7 +43,7 @@ class EpisodeRunner:
         ticket: Ticket,
         generate: Generate,
         stage: int | None,
-        thrift: ThriftSettings,
+        savings: RolloutSettings,
     ) -> str:
         max_turns = self.settings.max_turns
         goal = None
@@ -58,13 +62,13 @@ class EpisodeRunner:
                 self.watch(observation)
             if sandbox.ended:
                 return "closed"
-            if thrift.end_doomed and any(call.wrote for call in sandbox.log[logged:]) and is_doomed(sandbox, ticket):
+            if savings.end_doomed and any(call.wrote for call in sandbox.log[logged:]) and is_doomed(sandbox, ticket):
                 return "doomed"
             if goal is not None:
                 attempt = sandbox.attempt()
                 if all(check.passes(attempt) for check in goal):
                     return "stage_passed"
-            if thrift.max_wasted_calls and wasted_calls(sandbox) + episode.refused_calls >= thrift.max_wasted_calls:
+            if savings.max_wasted_calls and wasted_calls(sandbox) + episode.refused_calls >= savings.max_wasted_calls:
                 return "stuck"
             if episode.turns >= max_turns:
                 return "turn_limit"

@@ -9,9 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..sandbox.tools import ToolSchema
 from ..settings import CallFormat
 from ..verifiers.thinking import END_THINK, THINK
-from .formats import format_of, read_compact, tags_of
+from .formats import format_of, tags_of
 from .protocols import ParsedCall
 
 _MALFORMED = "malformed tool call: it needs a name and well-formed arguments"
@@ -30,12 +31,12 @@ _JSON_TYPES = {bool: {"boolean"}, int: {"integer", "number"}, float: {"number"},
 class TurnReader:
     """Reads turns in one call format, for tools with these OpenAI function schemas."""
 
-    def __init__(self, call_format: CallFormat, schemas: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, call_format: CallFormat, schemas: Sequence[ToolSchema]) -> None:
         self._opening, self._closing = tags_of(call_format)
-        self._own = format_of(call_format)
+        own = format_of(call_format)
+        self._own = own.for_tools(schemas) if own and hasattr(own, "for_tools") else own
         self._read_body = {"hermes": self._hermes, "qwen3_coder": self._xml}.get(str(call_format), self._up_to_tag)
         self._schemas = {each["function"]["name"]: each["function"]["parameters"] for each in schemas}
-        self._names = {name: list(schema["properties"]) for name, schema in self._schemas.items()}
         opening, closing = map(re.escape, (self._opening, self._closing))
         self._marker = re.compile(f"{THINK}|{END_THINK}|{opening}")
         self._tag = re.compile(f"{closing}|{opening}|\\Z")
@@ -79,20 +80,18 @@ class TurnReader:
 
     # Each of these gives the name, the arguments, and how far it could read.
 
-    def _up_to_tag(self, text: str, cursor: int) -> tuple[str, Any, int]:
+    def _up_to_tag(self, text: str, cursor: int) -> tuple[str, object, int]:
         tag = next(self._tag.finditer(text, cursor))
         if tag[0] != self._closing:
             return "", None, cursor
-        body = text[cursor : tag.start()]
-        if not self._own:
-            return *read_compact(body, self._names), tag.start()
+        assert self._own
         try:
-            call = self._own.read(body)
+            call = self._own.read(text[cursor : tag.start()])
         except ValueError:
             return "", None, tag.start()
         return call.name, call.arguments, tag.start()
 
-    def _hermes(self, text: str, cursor: int) -> tuple[str, Any, int]:
+    def _hermes(self, text: str, cursor: int) -> tuple[str, object, int]:
         try:
             body, cursor = json.JSONDecoder().raw_decode(text, next(_SPACE.finditer(text, cursor)).end())
             if not isinstance(body, dict) or not isinstance(body.get("name"), str):
@@ -106,7 +105,7 @@ class TurnReader:
         except (ValueError, RecursionError):
             return "", None, cursor
 
-    def _xml(self, text: str, cursor: int) -> tuple[str, Any, int]:
+    def _xml(self, text: str, cursor: int) -> tuple[str, object, int]:
         if not (function := _FUNCTION.match(text, cursor)):
             return "", None, cursor
         name, cursor, written = function[1].strip(), function.end(), {}
@@ -116,9 +115,9 @@ class TurnReader:
         return name, arguments, next(_END_OF_FUNCTION.finditer(text, cursor)).end()
 
 
-def _typed_arguments(written: dict[str, str], schema: Mapping[str, Any]) -> dict[str, Any]:
+def _typed_arguments(written: dict[str, str], schema: Mapping[str, Any]) -> dict[str, object]:
     """XML values have no types of their own. One that fits no type stays text, for the tool to refuse."""
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
     for name, text in written.items():
         options = _options(schema.get("properties", {}).get(name, {}), schema.get("$defs", {}))
         word = text.strip()
@@ -140,7 +139,7 @@ def _options(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> list[
     return [option for member in members for option in _options(member, definitions)] if members else [schema]
 
 
-def _typed(text: str, types: list[str | None]) -> Any:
+def _typed(text: str, types: list[str | None]) -> object:
     if "string" not in types:
         return _literal(text.strip())
     # Where text would do, a number is one only if its type is named first.
@@ -149,7 +148,7 @@ def _typed(text: str, types: list[str | None]) -> Any:
     return value if others & _JSON_TYPES.get(type(value), set()) else text
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """JSON, or Python's spelling of it, which Qwen's own template writes."""
     try:
         return json.loads(text)

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 
@@ -11,7 +10,7 @@ from ..errors import BadInput
 from ..run import checkpoints
 from ..run.best import BEST, RECORD
 from ..run.logs import METRICS
-from ..run.lora import PREFIX, merge_with_peft
+from ..run.lora import has_adapter, merge_adapter
 from ..run.prompt import PROMPT, describe_prompt
 from ..run.reading import read_document, read_metrics, read_settings
 from ..settings import Settings
@@ -73,12 +72,7 @@ def _declare_dtype(folder: Path) -> None:
 
 def _merge_adapter(folder: Path, meta: Path) -> None:
     """Ballast's trainer merges an adapter as it saves. Stock verl's leaves it among the weights."""
-    names: list[Any] = [name for shard in folder.glob("*.safetensors") for name in safe_open(shard, "pt").keys()]  # noqa: SIM118
-    if targets := [name.removeprefix(PREFIX).partition(".lora_A.")[0] for name in names if ".lora_A." in name]:
-        from peft import LoraConfig
-        from transformers import AutoModelForCausalLM
-
+    if has_adapter(folder):
         if not (saved := read_document(meta)):
             raise BadInput(f"{meta} is missing, so the adapter's rank and alpha are unknown")
-        config = LoraConfig(r=saved["r"], lora_alpha=saved["lora_alpha"], target_modules=targets)
-        merge_with_peft(folder, config, AutoModelForCausalLM.from_pretrained)
+        merge_adapter(folder, saved["lora_alpha"] / saved["r"])

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from .averages import mean
 
@@ -25,7 +24,7 @@ class Finding:
         affected = f" Kinds affected: {', '.join(self.kinds)}." if self.kinds else ""
         return f"{self.evidence}.{affected} Next: {self.advice}."
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         return {
             "check": self.check,
             "step": self.step,

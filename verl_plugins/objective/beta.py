@@ -1,12 +1,23 @@
 """The KL coefficient."""
 
 import math
-from typing import Any
+from typing import Protocol
 
 from ..settings import KlSettings
 
 
+class KlController(Protocol):
+    """Answers: which KL coefficient does the next step use?"""
+
+    beta: float
+
+    def observe(self, kl: float) -> None:
+        """Comes after every update, with its mean KL per generated token."""
+
+
 class BetaController:
+    """Multiplies or divides beta to hold the KL near a target. With `adaptive` off, beta is fixed."""
+
     def __init__(self, settings: KlSettings) -> None:
         self._settings = settings
         self.beta = settings.beta
@@ -21,10 +32,10 @@ class BetaController:
         elif kl < settings.low * settings.target:
             self._set(self.beta / settings.factor)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, float]:
         return {"beta": self.beta}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, float]) -> None:
         self._set(state["beta"])
 
     def _set(self, beta: float) -> None:

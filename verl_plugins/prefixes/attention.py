@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from ..errors import BadInput
 
@@ -42,7 +42,7 @@ class Layout(Protocol):
         """Queries are [key heads, tokens, heads per key head, size], as is the result; the others lack the third."""
 
 
-def use_tree_attention(model: Any) -> None:
+def use_tree_attention(model: PreTrainedModel) -> None:
     config = model.config.get_text_config()
     others = set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES
     model.set_attn_implementation(TREE_ATTENTION)
@@ -52,7 +52,7 @@ def use_tree_attention(model: Any) -> None:
 
 
 @contextmanager
-def tree_attention_on(model: Any) -> Iterator[None]:
+def tree_attention_on(model: PreTrainedModel) -> Iterator[None]:
     """For a model that passed `use_tree_attention`, and that others call in the ordinary way between times."""
     config = model.config.get_text_config()
     before, config._attn_implementation = config._attn_implementation, TREE_ATTENTION
@@ -63,11 +63,11 @@ def tree_attention_on(model: Any) -> Iterator[None]:
 
 
 def tree_attention(
-    module: Any,
+    module: PreTrainedModel,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Any,
+    mask: Tensor | None,
     *,
     tree: Layout,
     scaling: float | None = None,

@@ -1,9 +1,9 @@
 """A batch's forward and backward passes, in micro-batches that share its trunk."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from .precision import compute_dtype
 from .scoring import Rows, ScoredRows, common_start, split_by_distinct_tokens
@@ -13,7 +13,9 @@ from .trunk import Trunk
 class SharedPasses:
     """Iterate for each micro-batch's row numbers and its `ScoredRows`. Their losses go backward inside the loop."""
 
-    def __init__(self, model: Any, rows: Rows, masks: Rows, most_tokens: int, share_trunk: bool = True) -> None:
+    def __init__(
+        self, model: PreTrainedModel, rows: Rows, masks: Rows, most_tokens: int, share_trunk: bool = True
+    ) -> None:
         self._model, self._rows, self._masks, self._most = model, rows, masks, most_tokens
         self._device = next(model.parameters()).device
         self._start: list[int] = []

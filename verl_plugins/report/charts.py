@@ -4,7 +4,6 @@ import html
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 from ..monitors.averages import mean
 from ..run.reading import RunRecord
@@ -45,7 +44,7 @@ CHARTS = (
 STOCK_REWARD = Chart("Training reward", {"training": "critic/score/mean"})
 
 
-def figures(run: RunRecord) -> list[dict[str, Any]]:
+def figures(run: RunRecord) -> list[dict[str, object]]:
     series: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
     for step, data in run.rows:
         for name, value in data.items():
@@ -60,18 +59,18 @@ def _rounded(value: float) -> float:
     return rounded if math.isfinite(rounded := float(f"{value:.4g}")) else value
 
 
-def _traces(chart: Chart, series: dict[str, list[tuple[int, float]]]) -> list[dict[str, Any]]:
+def _traces(chart: Chart, series: dict[str, list[tuple[int, float]]]) -> list[dict[str, object]]:
     lines = {
         label or name.removeprefix(metric): points
         for label, metric in chart.lines.items()
         for name, points in series.items()
         if name == metric or (metric.endswith("/") and name.startswith(metric))
     }
-    traces = []
+    traces: list[dict[str, object]] = []
     for label, points in list(lines.items())[:MAX_LINES]:
         size = math.ceil(len(points) / MAX_POINTS)
         bins = [points[start : start + size] for start in range(0, len(points), size)]
-        trace = {
+        trace: dict[str, object] = {
             "name": html.escape(label, quote=False),  # Plotly reads tags in labels
             "x": [each[-1][0] for each in bins],
             "y": [_rounded(mean([value for _, value in each])) for each in bins],

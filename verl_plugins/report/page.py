@@ -4,7 +4,6 @@ import importlib.util
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
@@ -25,7 +24,7 @@ def write_report(runs: Sequence[RunRecord], out: Path) -> None:
     write_whole(out, [page.encode("utf-8", "replace").decode("utf-8")])
 
 
-def _run(run: RunRecord, share: float) -> dict[str, Any]:
+def _run(run: RunRecord, share: float) -> dict[str, object]:
     shadow = [value for _, data in run.rows if (value := data.get("ballast/shadow/success")) is not None]
     return {
         "name": run.folder.resolve().name,
@@ -40,7 +39,7 @@ def _run(run: RunRecord, share: float) -> dict[str, Any]:
     }
 
 
-def _sampled_groups(path: Path, share: float) -> list[dict[str, Any]]:
+def _sampled_groups(path: Path, share: float) -> list[dict[str, object]]:
     """Spread evenly over the run, newest first, without reading the rest of what may be a large file."""
     if not path.exists():
         return []

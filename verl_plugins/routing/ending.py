@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from ..settings import Settings
 from .filling import Filled
@@ -56,10 +55,10 @@ class EndingWatch:
         self._empty_steps += 1
         return self._diagnose(errors) if probed else None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         return {"empty_steps": self._empty_steps, "outage_steps": self._outage_steps, "unlocked": self._unlocked}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, int]) -> None:
         # A run that is resumed after it stopped gets a fresh chance: its user has probably mended something.
         self._empty_steps = state["empty_steps"] if state["empty_steps"] <= self._settings.router.empty_steps else 0
         self._outage_steps = state["outage_steps"] % self._settings.scoring.outage_steps

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..errors import BadInput
 from .filters import GroupFilter, KeepAll
 from .group import Decision, Group
-from .rollouts import RolledOut, Rollout, RolloutSource
+from .rollouts import FinishedGroup, Rollout, RolloutSource
 from .router import Draw, Router
 from .samplers import InOrder, TaskSampler
 
@@ -16,7 +16,7 @@ MIN_YIELD = 0.05
 
 @dataclass(frozen=True)
 class Routed:
-    rolled_out: RolledOut
+    rolled_out: FinishedGroup
     group: Group
     decision: Decision
     avoidable: bool = False  # the router, had it been drawing, would not have paid for it
@@ -24,7 +24,7 @@ class Routed:
 
 @dataclass
 class Filled:
-    train: list[RolledOut] = field(default_factory=list)
+    train: list[FinishedGroup] = field(default_factory=list)
     routed: list[Routed] = field(default_factory=list)  # every group that finished during the step
     too_stale: int = 0
 
@@ -59,7 +59,7 @@ class BatchFiller:
         self._sampler = sampler or (InOrder(in_order) if in_order else None)
         self._filter = group_filter or (KeepAll() if in_order else None)
         self._budget = 1 if in_order and not group_filter else router.settings.budget
-        self._ready: list[RolledOut] = []
+        self._ready: list[FinishedGroup] = []
 
     def fill(self, step: int, probe: bool = False) -> Filled:
         """Ends because each pass either spends budget or collects a running group."""
@@ -83,7 +83,7 @@ class BatchFiller:
         filled.train, self._ready = self._ready[:taken], self._ready[taken:]
         return filled
 
-    def watch(self, step: int, groups: list[RolledOut]) -> Filled:
+    def watch(self, step: int, groups: list[FinishedGroup]) -> Filled:
         """Routes groups that verl has drawn and trained on, to show what the router would have done."""
         self._router.begin_step(step)
         return Filled(groups, [self._observe(each, drew=False) for each in groups])
@@ -100,12 +100,12 @@ class BatchFiller:
             return draws
         return self._router.draw(min(budget, math.ceil(shortfall / max(self._router.expected_yield(), MIN_YIELD))))
 
-    def _observe(self, rolled_out: RolledOut, drew: bool) -> Routed:
+    def _observe(self, rolled_out: FinishedGroup, drew: bool) -> Routed:
         group = rolled_out.group()
         avoidable = not drew and not self._router.would_draw(rolled_out.draw.task)
         return Routed(rolled_out, group, self._router.observe(rolled_out.draw, group), avoidable)
 
-    def _route(self, rolled_out: RolledOut, unwanted: list[Rollout]) -> Routed:
+    def _route(self, rolled_out: FinishedGroup, unwanted: list[Rollout]) -> Routed:
         routed = self._observe(rolled_out, drew=not self._sampler)
         task, group = self._router.catalog[rolled_out.draw.task], routed.group
         if self._sampler:

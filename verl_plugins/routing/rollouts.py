@@ -1,23 +1,41 @@
 """Finished rollouts, as the router and the logs see them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol, TypedDict
 
 from ..verifiers import Verdict
 from .group import Group
 from .router import Draw
+
+Spans = Sequence[tuple[int, int, str]]  # start, end, and "call" or "text"
+
+
+class EpisodeRecord(TypedDict, total=False):
+    """What Ballast's agent loop tells the trainer of an episode. Places count response tokens."""
+
+    spans: Spans
+    sampled: list[tuple[int, int]]
+    ending: str
+    counters: dict[str, int]
+    tools: list[str]
+    unknown_tools: list[str]
+    shared_tokens: int
+    prefill_tokens: int
 
 
 @dataclass
 class Rollout:
     verdict: Verdict
     generated_tokens: int = 0
-    episode: dict[str, Any] = field(default_factory=dict)  # the agent loop's record; empty for a plain verl one
+    episode: EpisodeRecord = field(
+        default_factory=lambda: EpisodeRecord()
+    )  # the agent loop's record; empty for a plain verl one
     keys: list[str] = field(default_factory=list)  # where its tokens are stored
 
 
 @dataclass
-class RolledOut:
+class FinishedGroup:
     draw: Draw
     rollouts: list[Rollout]
     drawn_at: int  # the step
@@ -43,7 +61,7 @@ class RolloutSource(Protocol):
     def running(self) -> list[tuple[Draw, int]]:
         """Submitted and not yet collected, each with the step at which it was drawn."""
 
-    def collect(self) -> list[RolledOut]:
+    def collect(self) -> list[FinishedGroup]:
         """Wait until at least one running group has finished."""
 
     def discard(self, rollouts: list[Rollout]) -> None: ...

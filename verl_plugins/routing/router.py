@@ -169,8 +169,8 @@ class Router:
         return draws
 
     def _weights(self, sizes: np.ndarray, yields: np.ndarray) -> np.ndarray:
-        worth = yields + self.settings.hope * self.pools.failures()
-        return draw_weights(sizes, worth, self.settings.explore, self.settings.focus)
+        worth = yields + self.settings.failure_weight * self.pools.failures()
+        return draw_weights(sizes, worth, self.settings.explore, self.settings.priority_exponent)
 
     def _open_sizes(self) -> np.ndarray:
         sizes = self.pools.sizes()

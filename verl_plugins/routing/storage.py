@@ -11,7 +11,7 @@ from .router import Router
 from .table import KindHistory
 
 
-def state_dict(router: Router) -> dict[str, Any]:
+def state_dict(router: Router) -> dict[str, object]:
     """Holds only the tasks of which something is known."""
     catalog, pools = router.catalog, router.pools
     columns = {name: np.asarray(getattr(router.ledger, name)) for name in COLUMNS}

@@ -21,7 +21,7 @@ class GuardRun(Callback):
     def __init__(self) -> None:
         self._held = ExitStack()
 
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+    def on_run_start(self, config: DictConfig, **kwargs: object) -> None:
         folder = Path(config.trainer.default_local_dir)
         try:
             claim(folder).close()  # the trainer's lock: it may outlive its launcher
@@ -37,7 +37,7 @@ class GuardRun(Callback):
             print("ballast:", cause, file=sys.stderr)
             raise SystemExit(2) from None  # Hydra would take an exception for a warning
 
-    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+    def on_run_end(self, config: DictConfig, **kwargs: object) -> None:
         self._held.close()
 
 

@@ -6,6 +6,7 @@ Writing the state is what commits a checkpoint. A restart or a rollback abandons
 import json
 import math
 import shutil
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def begin(run: Path, step: int) -> Path:
     return checkpoint
 
 
-def commit(checkpoint: Path, state: dict[str, Any], keep: int | None) -> None:
+def commit(checkpoint: Path, state: Mapping[str, object], keep: int | None) -> None:
     step = step_of(checkpoint)
     flush([*checkpoint.rglob("*"), *checkpoint.parent.glob("*.jsonl")])  # a power cut must not keep only the commit
     write_whole(checkpoint / STATE, [json.dumps({"version": STATE_VERSION, **state})])

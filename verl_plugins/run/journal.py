@@ -1,13 +1,13 @@
 """Writes a run's logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..routing import storage
 from ..routing.filling import Filled, Routed
 from ..routing.ledger import Status
-from ..routing.rollouts import RolledOut
+from ..routing.rollouts import FinishedGroup
 from ..routing.router import Router
 from .logs import GROUPS, METRICS, QUARANTINE, TRAJECTORIES, StepLog, as_numbers, write_json
 
@@ -29,7 +29,7 @@ class Journal:
         )
         self._quarantine_size: tuple[int, ...] | None = None
 
-    def write_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+    def write_metrics(self, step: int, metrics: Mapping[str, object]) -> None:
         self._metrics.append(step, [{"data": as_numbers(metrics)}])
 
     def write_groups(self, step: int, filled: Filled) -> None:
@@ -42,7 +42,7 @@ class Journal:
     def write_sample(
         self,
         step: int,
-        rolled_out: RolledOut,
+        rolled_out: FinishedGroup,
         read: Callable[[list[str]], list[Segments]],
         trained: list[Trained] | None = None,
     ) -> None:
@@ -59,7 +59,7 @@ class Journal:
         row = {"task": task.id, "kind": task.kind, "stage": rolled_out.draw.stage, "trajectories": trajectories}
         self._trajectories.append(step, [row])
 
-    def _group_line(self, routed: Routed) -> dict[str, Any]:
+    def _group_line(self, routed: Routed) -> dict[str, object]:
         draw, group = routed.rolled_out.draw, routed.group
         task = self._router.catalog[draw.task]
         rollouts = routed.rolled_out.rollouts

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,7 @@ class StepLog:
         else:
             os.truncate(self._path, end)  # needs no room on the disk
 
-    def append(self, step: int, rows: Iterable[dict[str, Any]]) -> None:
+    def append(self, step: int, rows: Iterable[Mapping[str, object]]) -> None:
         with self._path.open("a", encoding="utf-8") as file:
             file.writelines(json.dumps({"step": step, **row, "version": LOG_VERSION}) + "\n" for row in rows)
 
@@ -107,7 +107,7 @@ def parse_row(line: bytes) -> dict[str, Any] | None:
     return row if isinstance(row, dict) else None
 
 
-def as_numbers(metrics: dict[str, Any]) -> dict[str, float | None]:
+def as_numbers(metrics: Mapping[str, object]) -> dict[str, float | None]:
     """JSON has no NaN: like verl's file logger, write null."""
     return {name: _finite(value) for name, value in metrics.items()}
 
@@ -119,5 +119,5 @@ def _finite(value: Any) -> float | None:
         return None
 
 
-def write_json(path: Path, document: dict[str, Any]) -> None:
+def write_json(path: Path, document: Mapping[str, object]) -> None:
     write_whole(path, [json.dumps({"version": LOG_VERSION, **document}), "\n"])

@@ -6,11 +6,13 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 PREFIX = "base_model.model."
 INDEX = "model.safetensors.index.json"
@@ -18,29 +20,26 @@ _ADAPTERS_OWN = re.compile(r"\.default(\.|$)")
 _WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 
-def merge_adapter(folder: Path, scale: float) -> None:
-    """For the plain adapter that verl makes: rewrites each W as W + scale x BA, and builds no model."""
-    adapter = _read_adapter(folder)
-
-    def merged(name: str, weight: Tensor) -> Tensor:
-        low, high = (name.replace("base_layer", f"lora_{part}.default") for part in "AB")
-        if not (name.endswith("base_layer.weight") and low in adapter):
-            return weight
-        return (weight.float() + scale * adapter[high].float() @ adapter[low].float()).to(weight.dtype)
-
-    _rewrite_base(folder, merged)
+def merge_adapter(folder: Path, scale: float, load: Callable[..., PreTrainedModel] | None = None) -> None:
+    """For the plain adapter that verl makes, whose layers and rank can be read off its weights."""
+    ranks = {name: len(weight) for name, weight in _read_adapter(folder).items() if ".lora_A." in name}
+    targets, rank = [name.removeprefix(PREFIX).partition(".lora_A.")[0] for name in ranks], max(ranks.values())
+    config = LoraConfig(r=rank, lora_alpha=scale * rank, target_modules=targets)
+    merge_with_peft(folder, config, load or AutoModelForCausalLM.from_pretrained)
 
 
-def merge_with_peft(folder: Path, peft_config: Any, load: Callable[..., Any]) -> None:
-    """For an adapter from elsewhere, which may have its own alphas, rsLoRA, DoRA or whole layers of its own.
+def has_adapter(folder: Path) -> bool:
+    return bool(_read_adapter(folder))
+
+
+def merge_with_peft(folder: Path, peft_config: PeftConfig, load: Callable[..., PreTrainedModel]) -> None:
+    """An adapter from elsewhere may have its own alphas, rsLoRA, DoRA or whole layers of its own.
 
     `load` is the model's `from_pretrained`.
     """
-    from peft import get_peft_model
-
     adapter, peft_config = _read_adapter(folder), copy.deepcopy(peft_config)
     peft_config.init_lora_weights = True  # PiSSA and its like would change the base weights a second time
-    dtype = _rewrite_base(folder, lambda _, weight: weight)
+    dtype = _rewrite_base(folder)
     model = get_peft_model(load(folder, dtype=dtype), peft_config)
     if unknown := model.load_state_dict(adapter, strict=False).unexpected_keys:
         raise ValueError(f"{folder} has adapter weights that the adapter's config does not explain: {unknown[0]}")
@@ -57,14 +56,14 @@ def _read_adapter(folder: Path) -> dict[str, Tensor]:
     return {name: each.get_tensor(name) for each in readers for name in filter(_ADAPTERS_OWN.search, each.keys())}
 
 
-def _rewrite_base(folder: Path, change: Callable[[str, Tensor], Tensor]) -> Any:
+def _rewrite_base(folder: Path) -> torch.dtype:
     """Leaves the adapter out, and gives the other weights their plain names. Returns their dtype."""
     placed: dict[str, str] = {}
     dtypes = []
     for shard in sorted(folder.glob("*.safetensors")):
         reader = safe_open(shard, "pt")
         weights = {
-            _WRAPPER.sub("", name.removeprefix(PREFIX)): change(name, reader.get_tensor(name))
+            _WRAPPER.sub("", name.removeprefix(PREFIX)): reader.get_tensor(name)
             for name in reader.keys()  # noqa: SIM118
             if not _ADAPTERS_OWN.search(name)
         }

@@ -4,12 +4,12 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ..monitors.averages import mean
 from ..routing.catalog import Catalog
 from ..routing.filling import Filled, Routed
 from ..routing.group import ROUTES, reaches
+from ..routing.rollouts import EpisodeRecord
 from ..settings import Settings
 from ..verifiers import Verdict
 
@@ -104,7 +104,7 @@ def _rollouts(groups: Iterable[Routed]) -> int:
     return sum(len(routed.rolled_out.rollouts) for routed in groups)
 
 
-def _episode_metrics(episodes: Sequence[dict[str, Any]]) -> dict[str, float]:
+def _episode_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
     if not episodes:
         return {}
     metrics: dict[str, float] = {

@@ -1,6 +1,7 @@
 """The parts of a run that its config chooses."""
 
-from ..monitors.custom import CustomMonitors, Monitor
+from ..monitors.protocol import Monitor, Monitors
+from ..objective.beta import BetaController, KlController
 from ..parts import Parts
 from ..routing.filters import GroupFilter
 from ..routing.samplers import TaskSampler
@@ -15,7 +16,11 @@ class RunParts(Parts):
         sampler, group_filter = settings.router.sampler, settings.router.group_filter
         self.sampler = self.build("ballast.router.sampler", sampler, TaskSampler) if sampler else None
         self.filter = self.build("ballast.router.group_filter", group_filter, GroupFilter) if group_filter else None
-        self.monitors = CustomMonitors(
+        own = settings.kl.controller if settings.runs("adaptive_kl") else None
+        self.beta: KlController = (
+            self.build("ballast.kl.controller", own, KlController) if own else BetaController(settings.kl)
+        )
+        self.monitors = Monitors(
             {
                 name: self.build(f"ballast.monitors.custom.{name}", section, Monitor)
                 for name, section in settings.monitors.custom.items()

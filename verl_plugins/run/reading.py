@@ -1,14 +1,15 @@
 """Opens a run, or a bare metrics file, from outside."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
 from ..files import read_jsonl
-from ..monitors.custom import as_findings
 from ..monitors.diagnosis import Diagnosis
+from ..monitors.protocol import as_finding
 from ..monitors.window import Data, Finding, under
 from ..settings import Settings
 from .logs import ENDING, FINDINGS, LOG_VERSION, METRICS, SETTINGS, as_numbers
@@ -29,7 +30,7 @@ class RunRecord:
             diagnosis.observe(step, data)
         diagnosis.finish()
         findings, ending = diagnosis.findings, self.document(ENDING)
-        findings += as_findings(self.document(FINDINGS).get("custom", {}))
+        findings += [as_finding(name, *each) for name, each in self.document(FINDINGS).get("custom", {}).items()]
         check = {"no_path": "path", "stalled": "signal", "outage": "correctness", "mask": "correctness"}.get(
             ending.get("cause", "")
         )
@@ -59,12 +60,12 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def open_run(path: Path, overrides: dict[str, Any] | None = None) -> RunRecord:
+def open_run(path: Path, overrides: Mapping[str, object] | None = None) -> RunRecord:
     file = path / METRICS if path.is_dir() else path
     return RunRecord(file.parent, read_settings(file.parent, overrides), read_metrics(file))
 
 
-def read_settings(folder: Path, overrides: dict[str, Any] | None = None) -> Settings:
+def read_settings(folder: Path, overrides: Mapping[str, object] | None = None) -> Settings:
     """`overrides` replaces settings of the run, section by section."""
     saved = read_document(folder / SETTINGS).get("ballast", {})
     for section, values in (overrides or {}).items():

@@ -97,7 +97,7 @@ def _typed(config: DictConfig, written: dict[Place, str]) -> list[Place]:
     return []
 
 
-def _texts(node: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
+def _texts(node: object, place: Place = ()) -> Iterator[tuple[Place, str]]:
     if isinstance(node, str):
         yield place, node
     elif isinstance(node, dict | list):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..monitors.diagnosis import Diagnosis
+from ..monitors.protocol import as_finding
 from ..monitors.window import Finding
 from ..objective.beta import BetaController
 from ..routing import storage
@@ -14,7 +15,7 @@ from ..routing.catalog import Catalog
 from ..routing.ending import Ending, EndingWatch
 from ..routing.filling import BatchFiller, Filled, Pipeline
 from ..routing.group import reaches
-from ..routing.rollouts import RolledOut, RolloutSource
+from ..routing.rollouts import FinishedGroup, RolloutSource
 from ..routing.router import Router
 from ..routing.scale import ScaleWatch
 from ..settings import Settings
@@ -28,6 +29,8 @@ MASTERED_SHADOW_SUCCESS = 0.9
 
 
 class Supervisor:
+    """Holds a run's parts. The trainer asks it for each batch, and shows it each step's metrics."""
+
     def __init__(
         self,
         settings: Settings,
@@ -47,12 +50,12 @@ class Supervisor:
         """
         self.settings = settings
         self.router = Router(catalog, settings.router, settings.scoring.success, settings.seed)
-        self.beta = BetaController(settings.kl)
         self._endings = EndingWatch(self.router, settings)
         self._scale = ScaleWatch(settings.router, settings.scoring.success)
         self._groups_seen = step * batch_size
         self._warned: set[str] = set()
         self._parts = parts = RunParts(settings)
+        self.beta = parts.beta
         if state:
             self._load(state)
         routes = settings.router.enable and not settings.router.observe_only
@@ -74,7 +77,7 @@ class Supervisor:
         filled = self._filler.fill(step, probe=self._endings.wants_probe)
         return filled, self._record(step, filled)
 
-    def watch(self, step: int, groups: list[RolledOut]) -> dict[str, float]:
+    def watch(self, step: int, groups: list[FinishedGroup]) -> dict[str, float]:
         """In place of `fill`, for a step that verl has filled."""
         return self._record(step, self._filler.watch(step, groups))
 
@@ -96,14 +99,14 @@ class Supervisor:
         yield
         self.seconds += time.perf_counter() - started
 
-    def observe_update(self, metrics: dict[str, Any]) -> None:
+    def observe_update(self, metrics: dict[str, float]) -> None:
         """Moves beta for the next step."""
         if (kl := metrics.get("actor/kl_per_token", metrics.get("actor/kl_loss"))) is None:
             return
         metrics["ballast/kl"] = kl
         self.beta.observe(float(kl))
 
-    def review(self, step: int, metrics: dict[str, Any]) -> None:
+    def review(self, step: int, metrics: dict[str, float]) -> None:
         """Runs the monitors on a finished step, adds `shadow/gap`, and settles whether the run ends here."""
         with self.timed():
             data = as_numbers(metrics)
@@ -120,12 +123,13 @@ class Supervisor:
 
     def finish(self, step: int) -> None:
         if self.settings.runs("monitors"):
-            self._announce(self._diagnosis.finish())
+            self._announce([*self._diagnosis.finish(), *self._parts.monitors.finish()])
+            self._write_findings()
         if self.ending:
             write_json(self._folder / ENDING, {"step": step, **vars(self.ending)})
 
     def _write_findings(self) -> None:
-        if (found := self._parts.monitors.found) or (self._folder / FINDINGS).exists():
+        if (found := self._parts.monitors.messages()) or (self._folder / FINDINGS).exists():
             write_json(self._folder / FINDINGS, {"custom": found})
 
     def _announce(self, findings: list[Finding]) -> list[Finding]:
@@ -137,7 +141,7 @@ class Supervisor:
             warn(f"{finding.check}, step {finding.step}. {finding.message}{symptom}")
         return findings
 
-    def final_ending(self, metrics: dict[str, Any]) -> Ending | None:
+    def final_ending(self, metrics: dict[str, float]) -> Ending | None:
         """Mastery of the training tasks counts only if the shadow set agrees."""
         shadow = metrics.get("ballast/shadow/success", 0.0)
         if self.ending and self.ending.cause == "mastered" and not reaches(shadow, MASTERED_SHADOW_SUCCESS):
@@ -145,23 +149,24 @@ class Supervisor:
             return Ending("stalled", f"the training tasks are mastered, but shadow success is {shadow:.0%}: {advice}")
         return self.ending
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {
-            "beta": self.beta.state_dict(),
+            "beta": {"beta": self.beta.beta},
             "router": storage.state_dict(self.router),
             "endings": self._endings.state_dict(),
             "groups_seen": self._groups_seen,
             "parts": self._parts.state_dict(),
-            "findings": self._parts.monitors.found,
+            "findings": self._parts.monitors.messages(),
         }
 
     def _load(self, state: dict[str, Any]) -> None:
-        self.beta.load_state_dict(state["beta"])
+        if isinstance(self.beta, BetaController):
+            self.beta.load_state_dict(state["beta"])
         storage.load_state_dict(self.router, state["router"])
         self._endings.load_state_dict(state["endings"])
         self._groups_seen = state["groups_seen"]
         self._parts.load_state_dict(state.get("parts", {}))
-        self._parts.monitors.found = dict(state.get("findings", {}))
+        self._parts.monitors.found = {name: as_finding(name, *each) for name, each in state.get("findings", {}).items()}
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

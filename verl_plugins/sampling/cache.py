@@ -1,12 +1,12 @@
 """The keys and values of every distinct prefix, each kept once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 MAX_SLOTS = 1 << 18  # each also costs an entry in a dict
 ROOT, FREE = -1, np.iinfo(np.int64).max
@@ -15,7 +15,7 @@ ROOT, FREE = -1, np.iinfo(np.int64).max
 class PrefixCache:
     """A tree of tokens with a slot for each. When it is full, the branches that were used longest ago give way."""
 
-    def __init__(self, model: Any, max_bytes: int | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, max_bytes: int | None = None) -> None:
         config = model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..compat import TurnCache  # noqa: F401
 from ..prefixes.attention import tree_attention_on, use_tree_attention
 from ..prefixes.precision import is_small
 from .cache import PrefixCache
@@ -35,7 +34,7 @@ class Decoder:
     memory, or half of what a GPU has free.
     """
 
-    def __init__(self, model: Any, cache_bytes: int | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, cache_bytes: int | None = None) -> None:
         self.model = model.eval()
         own_attention = model.config._attn_implementation
         use_tree_attention(model)  # refuses what it cannot run

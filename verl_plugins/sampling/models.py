@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ..errors import BadInput
 from ..prefixes.precision import compute_dtype
@@ -26,24 +33,24 @@ def locate(name: str) -> str:
     raise BadInput(f"{name} holds no model and no finished checkpoint")
 
 
-def load_tokenizer(location: str) -> Any:
+def load_tokenizer(location: str) -> PreTrainedTokenizerBase:
     return _loaded(AutoTokenizer, location)
 
 
-def _loaded(kind: Any, location: str, **options: Any) -> Any:
+def _loaded(kind: Any, location: str, **options: object) -> Any:
     try:
         return kind.from_pretrained(location, **options)
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot load {location}: {str(error).splitlines()[0]}") from None
 
 
-def dtype_for(config: Any, device: str) -> torch.dtype:
+def dtype_for(config: PretrainedConfig, device: str) -> torch.dtype:
     """Known before loading, because casting a loaded model would round its rotary frequencies too."""
     with torch.device("meta"):
         return compute_dtype(AutoModelForCausalLM.from_config(copy.deepcopy(config)), device)
 
 
-def load_policy(name: str) -> tuple[Any, Any]:
+def load_policy(name: str) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     location, device = locate(name), "cuda" if torch.cuda.is_available() else "cpu"
     dtype = dtype_for(_loaded(AutoConfig, location), device)
     model, report = _loaded(AutoModelForCausalLM, location, dtype=dtype, output_loading_info=True)

@@ -13,7 +13,7 @@ class Overdue(TimeoutError):
     """The deadline passed. A TimeoutError that the function itself raised is not this."""
 
 
-async def call_with_deadline(function: Callable[[], Any], timeout_s: float, inline: bool = False) -> Any:
+async def call_with_deadline(function: Callable[[], object], timeout_s: float, inline: bool = False) -> Any:
     """Run a plain function in a thread of its own, unless `inline`, and await what is awaitable. Raises Overdue."""
     deadline = asyncio.timeout(timeout_s)
     try:
@@ -30,7 +30,7 @@ async def call_with_deadline(function: Callable[[], Any], timeout_s: float, inli
     return result
 
 
-async def _in_thread(function: Callable[[], Any]) -> Any:
+async def _in_thread(function: Callable[[], object]) -> Any:
     # An error travels as a result, for a future drops StopIteration and takes CancelledError as its own.
     outcome: concurrent.futures.Future[tuple[Any, Exception | None]] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()

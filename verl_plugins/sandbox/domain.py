@@ -3,7 +3,7 @@
 import copy
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Protocol, Self
 
@@ -26,19 +26,21 @@ Demonstrator = Callable[[Ticket, str, random.Random | None], list[Call]]
 class Backend(Protocol):
     """A real system behind the tools. Each method may be plain or async, and has the tools' deadline."""
 
-    def set_up(self, ticket: Ticket) -> Any:
+    def set_up(self, ticket: Ticket) -> object:
         """Make a private session for one episode. Tools find what this returns in `state.session`."""
 
-    def snapshot(self, session: Any) -> Any:
+    def snapshot(self, session: Any) -> Tables | Awaitable[Tables]:
         """The session's records, as {table: {id: record}}. It is taken at the start and after every call."""
 
-    def tear_down(self, session: Any) -> Any: ...
+    def tear_down(self, session: Any) -> object: ...
 
 
 class Domain:
+    """What a recipe gives Ballast: tools, the records that they work on, and where its tickets come from."""
+
     def __init__(
         self,
-        tools: Iterable[Tool | Callable[..., Any]],
+        tools: Iterable[Tool | Callable[..., object]],
         database: Tables | None = None,
         wordings: Mapping[str, Wording] | None = None,
         make_ticket: TicketMaker | None = None,
@@ -48,8 +50,13 @@ class Domain:
         backend: Backend | None = None,
         tickets: Callable[[], Iterable[Ticket]] | None = None,
         needs_simulated_customer: bool = False,
+        headline_checks: Sequence[str] = (),
     ) -> None:
-        """`policy` is the system prompt of a domain with one wording. `tickets` gives a fixed set, with splits."""
+        """`policy` is the system prompt of a domain with one wording. `tickets` gives a fixed set, with splits.
+
+        `ballast score` repeats the `headline_checks` at the top of each of its lines.
+        """
+        self.headline_checks = headline_checks
         wrapped = [each if isinstance(each, Tool) else Tool(each) for each in tools]
         self.tools = {each.name: each for each in wrapped}
         if len(self.tools) < len(wrapped) or MESSAGE_CALL in self.tools:

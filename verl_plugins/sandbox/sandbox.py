@@ -43,7 +43,7 @@ class Sandbox:
         if backend := self._domain.backend:
             await asyncio.shield(self._guarded("tear_down", partial(backend.tear_down, self.state.session)))
 
-    async def call(self, name: str, arguments: Any) -> LoggedCall:
+    async def call(self, name: str, arguments: object) -> LoggedCall:
         """Run a tool. A wrong call is logged and writes nothing; a tool that crashes or hangs raises Outage."""
         try:
             logged = await self._run(name, arguments)
@@ -79,7 +79,7 @@ class Sandbox:
         self.log.append(LoggedCall(MESSAGE_CALL, {"text": text, BESIDE_CALL: True}, ok=not self.ended, result=""))
         return self.log[-1]
 
-    async def replay(self, calls: Iterable[tuple[str, Any]]) -> None:
+    async def replay(self, calls: Iterable[tuple[str, object]]) -> None:
         """Run recorded (name, arguments) pairs, messages to the customer among them."""
         for name, arguments in calls:
             if name == MESSAGE_CALL and isinstance(arguments, dict) and isinstance(arguments.get("text"), str):
@@ -88,7 +88,7 @@ class Sandbox:
             else:
                 await self.call(name, arguments)
 
-    def attempt(self, stage: int | None = None, transcript: Iterable[dict[str, Any]] = ()) -> Attempt:
+    def attempt(self, stage: int | None = None, transcript: Iterable[dict[str, object]] = ()) -> Attempt:
         keys = [*self._named_records, *self.state.written()]
         return Attempt(
             task_id=self._ticket.id,
@@ -103,7 +103,7 @@ class Sandbox:
             extra_info=self._ticket.meta,
         )
 
-    async def _run(self, name: str, arguments: Any) -> LoggedCall:
+    async def _run(self, name: str, arguments: object) -> LoggedCall:
         if self.ended:
             raise ToolError("not run: the ticket is already closed")
         if name not in self._domain.tools:
@@ -130,7 +130,7 @@ class Sandbox:
             raise Outage(f"snapshot: {error}") from None
 
     async def _guarded(
-        self, who: str, function: Callable[[], Any], inline: bool = False, timeout_s: float | None = None
+        self, who: str, function: Callable[[], object], inline: bool = False, timeout_s: float | None = None
     ) -> Any:
         timeout_s = timeout_s or self._timeout_s
         try:

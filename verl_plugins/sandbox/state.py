@@ -11,7 +11,7 @@ from ..verifiers.data import as_data
 Key = tuple[str, str]
 
 
-def private_copy(value: Any) -> Any:
+def private_copy(value: object) -> Any:
     """A deep copy, fast on JSON-like data. Raises TypeError for a value in which a write could not be seen."""
     if value is None or isinstance(value, str | int | float):
         return value

@@ -5,10 +5,10 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from ..verifiers import Call, Rubric
-from ..verifiers.attempt import Declared, Tables
+from ..verifiers.attempt import StrictModel, Tables
 
 
-class CustomerScript(Declared):
+class CustomerScript(StrictModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     instructions: str = ""
@@ -19,7 +19,7 @@ class CustomerScript(Declared):
     """False: asked to confirm, the customer withdraws the request."""
 
 
-class Ticket(Declared):
+class Ticket(StrictModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     version: Literal[1] = 1

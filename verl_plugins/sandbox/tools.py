@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,17 +13,19 @@ from pydantic.json_schema import GenerateJsonSchema
 from ..errors import ToolError, describe
 from ..verifiers.data import as_data
 
+ToolSchema = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {"name", "description", "parameters"}}
+
 
 class _WithoutTitles(GenerateJsonSchema):
     """Titles repeat the names, and every prompt would pay for them."""
 
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 @dataclass(frozen=True)
 class Tool:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     ends_episode: bool = False
     may_block: bool = True
     event: str | None = None
@@ -33,7 +35,7 @@ class Tool:
         return self.function.__name__
 
     @cached_property
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> ToolSchema:
         """The OpenAI function schema, from the signature and the docstring."""
         generated = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
         parameters = {"type": "object", "properties": generated["properties"], "required": [], **generated}
@@ -44,7 +46,7 @@ class Tool:
             "function": {"name": self.name, "description": description, "parameters": parameters},
         }
 
-    def validate(self, arguments: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def validate(self, arguments: object) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arguments as the function takes them, and as JSON for the log."""
         if not isinstance(arguments, dict):
             raise ToolError("arguments must be an object of named values")
@@ -69,7 +71,7 @@ class Tool:
 
 def tool(
     *, ends_episode: bool = False, may_block: bool = True, event: str | None = None
-) -> Callable[[Callable[..., Any]], Tool]:
+) -> Callable[[Callable[..., object]], Tool]:
     """Options for a tool; a plain function needs no decorator.
 
     `may_block=False` promises that it returns at once, which saves the thread that enforces its deadline.

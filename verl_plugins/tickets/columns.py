@@ -58,7 +58,7 @@ def sort_columns(given: Row) -> Row:
     return row | {name: _without_empty(row[name]) for name in ("rubric", "customer", "solution") if name in row}
 
 
-def _field(name: str, value: Any) -> Any:
+def _field(name: str, value: object) -> Any:
     if not isinstance(value, str):
         return _whole(value) if name in ("id", "kind", "version") else value
     if name == "required_tools" and not value.startswith("["):
@@ -78,7 +78,7 @@ def _path(name: str) -> list[str] | None:
     return [parent, column_name(part)] if column_name(part) in _PARTS.get(parent, ()) else None
 
 
-def _part(name: str, path: list[str], value: Any) -> Any:
+def _part(name: str, path: list[str], value: object) -> Any:
     if not isinstance(value, str) or len(path) > 2 or path[1] == "instructions":
         return _whole(value)
     if path[1] == "assertions" and not value.startswith("["):
@@ -86,7 +86,7 @@ def _part(name: str, path: list[str], value: Any) -> Any:
     return TRUTH.get(value.lower(), value) if path[1] == "confirms" else _json(name, value)
 
 
-def _with(mapping: Row, path: list[str], value: Any, above: str = "") -> Row:
+def _with(mapping: Row, path: list[str], value: object, above: str = "") -> Row:
     """A copy, because YAML's aliases share one mapping between tickets."""
     key, *rest = path
     if rest:
@@ -96,7 +96,7 @@ def _with(mapping: Row, path: list[str], value: Any, above: str = "") -> Row:
     return {**mapping, key: value}
 
 
-def _mistake(name: str, value: Any, has_customer: bool) -> str | None:
+def _mistake(name: str, value: object, has_customer: bool) -> str | None:
     """Why a key that is no field is no note either."""
     if name in _PARENT:
         is_misplaced = has_customer if name == "instructions" else name in _NEVER_A_NOTE or _fits(name, value)
@@ -136,7 +136,7 @@ def _word_count(name: str) -> int:
     return len(re.split(r"[._]", name))
 
 
-def _fits(part: str, value: Any) -> bool:
+def _fits(part: str, value: object) -> bool:
     try:
         return bool(_adapter(part).validate_python(parse_json(value) if isinstance(value, str) else value))
     except ValueError:
@@ -144,12 +144,12 @@ def _fits(part: str, value: Any) -> bool:
 
 
 @cache
-def _adapter(part: str) -> TypeAdapter[Any]:
+def _adapter(part: str) -> TypeAdapter[object]:
     kind: Any = dict if part == "facts" else _PARTS[_PARENT[part]][part].annotation
     return TypeAdapter(kind)
 
 
-def _without_empty(value: Any) -> Any:
+def _without_empty(value: object) -> Any:
     if isinstance(value, list):
         return [_without_empty(each) if isinstance(each, dict) else each for each in value]
     if not isinstance(value, dict):
@@ -168,10 +168,10 @@ def _json(name: str, text: str) -> Any:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _is_nan(value: Any) -> bool:
+def _is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: object) -> object:
     """pandas turns a column of whole numbers into floats once one of them is missing."""
     return int(value) if isinstance(value, float) and value.is_integer() else value

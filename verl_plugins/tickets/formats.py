@@ -43,7 +43,7 @@ def read_rows(path: Path, problems: list[str]) -> Rows:
     return _json_rows(path, "".join(lines), problems) if suffix == ".json" else _yaml_rows(path, "".join(lines))
 
 
-def _listed(document: Any, path: Path) -> list[Any]:
+def _listed(document: object, path: Path) -> list[object]:
     if isinstance(document, dict):
         named = {column_name(key): value for key, value in document.items()}
         document = named.get("tickets", [document])
@@ -55,7 +55,7 @@ def _listed(document: Any, path: Path) -> list[Any]:
     return document or []
 
 
-def _containers(value: Any) -> set[int]:
+def _containers(value: object) -> set[int]:
     """The identities of its lists and mappings, which a YAML alias shares with its anchor."""
     if not isinstance(value, dict | list):
         return set()
@@ -159,7 +159,7 @@ def _parquet_rows(path: Path) -> Rows:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> Any:
     """Arrow gives a struct every key that any row has, and null where this row has none."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def _ticket(row: Any, domain: Domain) -> Ticket:
         raise ValueError("a ticket, and its customer, records, rubric and expect, must be mappings") from None
 
 
-def _refuse_surrogates(fields: dict[str, Any]) -> None:
+def _refuse_surrogates(fields: Mapping[str, object]) -> None:
     """JSON can escape half of a character, and no tokenizer takes one."""
     for name, value in fields.items():
         try:
@@ -62,6 +63,6 @@ def _refuse_surrogates(fields: dict[str, Any]) -> None:
             raise ValueError(f"{name}: {ending!r} ends in half of a character, a lone surrogate; remove it") from None
 
 
-def _label(row: Any) -> str:
+def _label(row: object) -> str:
     ids = [value for name, value in row.items() if column_name(name) == "id"] if isinstance(row, dict) else []
     return f"id {str(ids[0])[:80]!r}: " if ids and ids[0] is not None else ""

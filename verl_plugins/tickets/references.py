@@ -35,7 +35,7 @@ class References:
         self._shared_fields: dict[str, set[str]] = {}
         self._usual_spellings: dict[str, str | None] = {}
 
-    def findings(self, rule: Any, ticket: Ticket) -> Iterator[str]:
+    def findings(self, rule: object, ticket: Ticket) -> Iterator[str]:
         layers = (ticket.records, self._domain.database)
         if self._domain.backend and not any(layers):  # its records are not known until an episode starts
             return
@@ -59,7 +59,7 @@ class References:
             for table in rule.records:
                 yield from self._new_name("table", table, {*ticket.records, *self._domain.database})
 
-    def _values(self, ticket: Ticket, table: str, key: str, values: Iterable[tuple[str, Any]]) -> Iterator[str]:
+    def _values(self, ticket: Ticket, table: str, key: str, values: Iterable[tuple[str, object]]) -> Iterator[str]:
         layers = (ticket.records, self._domain.database)
         if not any(table in layer for layer in layers):
             yield from self._new_name("table", table, {*ticket.records, *self._domain.database})
@@ -73,7 +73,7 @@ class References:
             else:
                 yield from self._new_name(f"field of {table!r}", name, self._fields(ticket, table))
 
-    def _misfits(self, name: str, wanted: Any, held: Any) -> Iterator[str]:
+    def _misfits(self, name: str, wanted: object, held: object) -> Iterator[str]:
         kind = _KINDS.get(type(held))
         if isinstance(wanted, float) and not math.isfinite(wanted):
             yield f"expects {wanted} in {name!r}, which nothing equals"
@@ -123,7 +123,7 @@ def find_record(layers: Iterable[Tables], table: str, key: str) -> Record | None
     return next((layer[table][key] for layer in layers if key in layer.get(table, ())), None)
 
 
-def _texts_in(function: Callable[..., Any], seen: set[CodeType]) -> Iterator[str]:
+def _texts_in(function: Callable[..., object], seen: set[CodeType]) -> Iterator[str]:
     """The string constants and keyword names of a function, and of those in its own package that it calls."""
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not inspect.isfunction(function) or function.__code__ in seen:
@@ -142,5 +142,5 @@ def _texts_in(function: Callable[..., Any], seen: set[CodeType]) -> Iterator[str
                     yield from _texts_in(used, seen)
 
 
-def _package(function: Callable[..., Any]) -> str:
+def _package(function: Callable[..., object]) -> str:
     return str(function.__module__).rpartition(".")[0]

@@ -62,7 +62,7 @@ def _parse_expectations(parts: list[str], layers: tuple[Tables, ...]) -> Tables:
     return tables
 
 
-def _typed(text: str, current: Any) -> Any:
+def _typed(text: str, current: object) -> object:
     """The field's present value says whether 007 is a number."""
     if isinstance(current, bool) and text.lower() in TRUTH:
         return TRUTH[text.lower()]

@@ -97,7 +97,7 @@ class Signatures:
                 return f"takes {name}={wanted!r:.40} as {logged!r:.40}; write that"
         return None
 
-    def _as_logged(self, tool: str, name: str, value: Any) -> Any:
+    def _as_logged(self, tool: str, name: str, value: object) -> object:
         if (tool, name) not in self._models:
             hint = typing.get_type_hints(self._tools[tool].function, include_extras=True)[name]
             config = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)

@@ -3,6 +3,8 @@
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..errors import BadInput
@@ -13,6 +15,19 @@ from .reading import read_tickets
 SPLIT = "split:"
 SPLITS = ("train", "shadow", "test")
 _GENERATED_ID = re.compile(rf"({'|'.join(SPLITS)})-(\d{{1,18}})-(\d{{1,18}})")
+
+
+_read: ContextVar[dict[Path, list[Ticket]] | None] = ContextVar("read", default=None)
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Within it, for one domain, each file is read and checked once, however many splits and checks ask for it."""
+    token = _read.set({})
+    try:
+        yield
+    finally:
+        _read.reset(token)
 
 
 def generate(domain: Domain, split: str, seed: int, count: int) -> Iterator[Ticket]:
@@ -37,7 +52,7 @@ def find_generated(domain: Domain, ticket_id: str) -> Ticket | None:
 def fixed_tickets(domain: Domain, settings: TicketSettings) -> list[Ticket] | None:
     """Of every split; None where tickets are generated."""
     if settings.file:
-        return read_tickets(Path(settings.file).expanduser(), domain)
+        return _file(settings.file, domain)
     return list(domain.tickets()) if domain.tickets else None
 
 
@@ -48,13 +63,22 @@ def load_tickets(sources: str | Iterable[str], domain: Domain, settings: TicketS
         if source.startswith(SPLIT):
             found = _split(source.removeprefix(SPLIT), domain, settings)
         else:
-            found = read_tickets(Path(source).expanduser(), domain)
+            found = _file(source, domain)
         if repeated := tickets.keys() & {ticket.id for ticket in found}:
             raise BadInput(f"{source}: id {min(repeated)!r} is also in an earlier file")
         tickets.update((ticket.id, ticket) for ticket in found)
     if unknown := set(settings.kinds or ()) - {ticket.kind for ticket in tickets.values()}:
         raise BadInput(f"ballast.tickets.kinds: no ticket in {sources} is of kind {min(unknown)!r}")
     return [ticket for ticket in tickets.values() if not settings.kinds or ticket.kind in settings.kinds]
+
+
+def _file(name: str, domain: Domain) -> list[Ticket]:
+    path, read = Path(name).expanduser(), _read.get()
+    if read is None:
+        return read_tickets(path, domain)
+    if path not in read:
+        read[path] = read_tickets(path, domain)
+    return read[path]
 
 
 def _split(split: str, domain: Domain, settings: TicketSettings) -> list[Ticket]:

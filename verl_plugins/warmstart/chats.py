@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..episodes.formats import write_call
-from ..episodes.protocols import Codec, Message
+from ..episodes.protocols import EpisodeTokenizer, Message
 from ..errors import BadInput
 from ..files import parse_json, read_jsonl
 from ..settings import CallFormat
@@ -31,7 +31,7 @@ class ChatTurn:
 Chat = list[ChatTurn]
 
 
-def tokenise(chat: Chat, codec: Codec, call_format: CallFormat, system_prompt: str = "") -> Example:
+def tokenise(chat: Chat, codec: EpisodeTokenizer, call_format: CallFormat, system_prompt: str = "") -> Example:
     """A chat without a system message gets the domain's, as every episode will."""
     if system_prompt and chat[0].role != "system":
         chat = [ChatTurn("system", system_prompt), *chat]
@@ -84,7 +84,7 @@ def _chat(row: dict[str, Any]) -> Chat:
     return chat
 
 
-def _turn(message: dict[str, Any]) -> ChatTurn:
+def _turn(message: Message) -> ChatTurn:
     if (role := _ROLES.get(message["role"].strip().lower())) is None:
         raise ValueError(f"unknown role {message['role']!r:.40}")
     content = message.get("content") or ""

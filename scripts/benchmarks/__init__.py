@@ -1,0 +1,1 @@
+"""Speed and accuracy, each as a ratio or a rate within one run."""

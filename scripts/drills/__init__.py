@@ -1,0 +1,1 @@
+"""Kills, dead workers and long runs, through the real `main_ppo`."""

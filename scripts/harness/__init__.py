@@ -1,0 +1,1 @@
+"""Starts and meters training runs, for the scripts and the tests."""

@@ -1,0 +1,1 @@
+"""Experiments on the method, and their plots."""

@@ -1,0 +1,14 @@
+"""An agent loop with the classic fault: observations get mask 1. Select it as `data.custom_cls.path`."""
+
+from typing import Any
+
+from verl_plugins.adapter.dataset import TicketDataset  # noqa: F401  workers import this module for it
+from verl_plugins.adapter.rollout.agent_loop import AGENT_NAME, EpisodeLoop, register
+
+
+@register(AGENT_NAME)
+class LeakyLoop(EpisodeLoop):
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
+        output = await super().run(sampling_params, **row)
+        output.response_mask = [1] * len(output.response_mask)
+        return output

@@ -1,0 +1,1 @@
+"""What runs in `main_ppo` before Ray starts."""

@@ -1,0 +1,24 @@
+"""Registers the CPU platform and rollout engine with verl."""
+
+import importlib
+import os
+
+ROLLOUT_NAME, SERVER_NAME = "ballast_cpu", "ballast_cpu_rollout"
+
+
+def register() -> None:
+    importlib.import_module(".platform", __package__)  # first: the imports below ask for the platform
+
+    from verl.workers.rollout.base import _ROLLOUT_REGISTRY  # there is no public way to add an adapter
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+    RolloutReplicaRegistry.register(ROLLOUT_NAME, _replica_class)
+    _ROLLOUT_REGISTRY[ROLLOUT_NAME, "async"] = f"{__package__}.replica.WeightSender"
+    if "RANK" in os.environ:  # a training worker: it builds a critic without loading `model.external_lib`
+        importlib.import_module(".engine", __package__)
+
+
+def _replica_class() -> type:
+    from .replica import CpuReplica
+
+    return CpuReplica

@@ -1,0 +1,48 @@
+"""Starts the CPU rollout engine, and sends it the trainer's weights."""
+
+from collections.abc import Iterable
+
+import ray
+import torch
+from transformers import AutoTokenizer
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutReplica
+
+from ...config import plain
+from ...settings import CpuSettings
+from ...verifiers.building import load_object
+from .backend import SERVER_NAME
+from .server import LocalServer
+
+
+class CpuReplica(RolloutReplica):
+    async def launch_servers(self) -> None:
+        config, path = self.config, self.model_config.path
+        stop_ids = [AutoTokenizer.from_pretrained(self.model_config.tokenizer_path or path).eos_token_id]
+        settings = CpuSettings(**plain(config.custom or {}))
+        arguments = dict(settings.server or {})
+        server_class = load_object(arguments.pop("_target_")) if arguments else LocalServer
+        # verl starts a replica for each rank. They share one engine, since they share the cores.
+        options = {"name": SERVER_NAME, "get_if_exists": True, "num_cpus": 0, "max_concurrency": self.max_concurrency}
+        actor = ray.remote(server_class).options(**options)
+        sizes = config.response_length, config.max_num_seqs
+        server = actor.remote(path, stop_ids, *sizes, config.seed, settings.meter, **arguments)
+        self.servers, self._server_handle, self._server_address = [server], server, SERVER_NAME
+
+
+class WeightSender(BaseRollout):
+    """The rollout engine's stand-in inside the training worker."""
+
+    async def update_weights(
+        self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: object
+    ) -> None:
+        if torch.distributed.get_rank():
+            return
+        arrays = {name: tensor.detach().float().numpy() for name, tensor in weights}
+        await ray.get_actor(SERVER_NAME).load_weights.remote(arrays, global_steps or 0)
+
+    async def resume(self, tags: list[str]) -> None:
+        """The engine never sleeps."""
+
+    async def release(self) -> None:
+        """The engine never sleeps."""

@@ -1,0 +1,59 @@
+"""One episode's requests to verl's rollout engine, and what they cost."""
+
+import random
+import zlib
+from collections.abc import Mapping
+
+from verl.workers.rollout.llm_server import LLMServerClient
+
+from ...episodes.sharing import Drawn, SharedTurns
+from ...errors import BadInput
+
+BANNED = -100.0  # the lowest logit bias that vLLM takes
+
+
+class TurnSource:
+    def __init__(
+        self,
+        client: LLMServerClient,
+        request_id: str,
+        params: Mapping[str, object],
+        seed: str | None,
+        siblings: SharedTurns | None,
+        max_prompt_tokens: int,
+    ) -> None:
+        self._client, self._request_id, self._params, self._seed = client, request_id, params, seed
+        self._siblings, self._max_prompt_tokens, self._rng = siblings, max_prompt_tokens, random.Random(seed)
+        self.versions: list[int] = []
+        self.sampled: list[tuple[int, int]] = []  # kept apart from the episode's own mask, to check it against
+        self._generated = 0
+        self._prefills: list[int] = []
+
+    async def generate(self, context: list[int], room: int) -> tuple[list[int], list[float]]:
+        if not self.sampled and len(context) > self._max_prompt_tokens:
+            raise BadInput(f"a ticket has {len(context)} prompt tokens: raise data.max_prompt_length")
+        if self._siblings:
+            drawn = await self._siblings.generate(self._request, context, room, self._rng)
+        else:
+            drawn = await self._request(context, room, None)
+        self.sampled.append((len(context), len(context) + len(drawn.token_ids)))
+        self.versions += drawn.versions
+        return drawn.token_ids, drawn.log_probs
+
+    def costs(self) -> dict[str, int]:
+        shared = max(sum(end - start for start, end in self.sampled) - self._generated, 0)
+        prefill = {"prefill_tokens": sum(self._prefills)} if self._prefills else {}  # not every engine tells
+        return {"shared_tokens": shared, **prefill}
+
+    async def _request(self, context: list[int], room: int, banned: int | None) -> Drawn:
+        params = {**self._params, "max_tokens": room}
+        if self._seed is not None:
+            params["seed"] = zlib.crc32(f"{self._seed}/{len(context)}".encode())
+        if banned is not None:
+            params["logit_bias"] = {banned: BANNED}
+        output = await self._client.generate(self._request_id, prompt_ids=context, sampling_params=params)
+        self._generated += len(output.token_ids)
+        if (cached := output.extra_fields.get("num_cached_tokens")) is not None:
+            self._prefills.append(len(context) - cached)
+        versions = tuple(output.extra_fields.get(f"{end}_global_steps") or 0 for end in ("min", "max"))
+        return Drawn(output.token_ids, output.log_probs or [0.0] * len(output.token_ids), versions)

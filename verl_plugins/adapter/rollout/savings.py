@@ -1,0 +1,24 @@
+"""Which of the savings that a config asks for are sound with its engine and its verifier."""
+
+from omegaconf import DictConfig
+
+from ...reward import STATE_VERIFIER
+from ...settings import RolloutSettings, Settings
+from ..local.backend import ROLLOUT_NAME
+
+
+def usable_savings(config: DictConfig, settings: Settings) -> RolloutSettings:
+    if not (settings.enable and settings.runs("router")):
+        return RolloutSettings()
+    rollout, reward, asked = config.actor_rollout_ref.rollout, config.reward, settings.rollout
+    # Sharing needs each token's true probability, and an engine that can ban one token and keep the others' odds.
+    uncut = rollout.top_p >= 1 and rollout.top_k <= 0 and rollout.logprobs_mode == "processed_logprobs"
+    can_share = uncut and rollout.calculate_log_probs and rollout.name in ("vllm", ROLLOUT_NAME)
+    # Only the state verifier is known to honour a guardrail's cap.
+    by_verifier = (
+        reward.custom_reward_function.path in (None, "pkg://verl_plugins.reward") and not reward.reward_model.enable
+    )
+    capped = by_verifier and config.verifier["_target_"] == STATE_VERIFIER["_target_"]
+    return asked.model_copy(
+        update={"share_turns": asked.share_turns and can_share, "end_doomed": asked.end_doomed and capped}
+    )

@@ -1,0 +1,1 @@
+"""Ballast's subclass of verl's trainer, and the stages of its step."""

@@ -1,0 +1,265 @@
+"""Ballast's trainers: verl's stages and workers, in a loop that keeps the logs and owns the checkpoints."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import transfer_queue as tq
+from omegaconf import DictConfig
+from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY
+from verl.trainer.ppo.v1.trainer_base import register_trainer
+from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils.debug import marked_timer
+from verl.utils.skip import SkipManager
+from verl.utils.tracking import DapoFilteredRewardTableLogger, Tracking, ValidationGenerationsLogger
+
+from ...config import plain
+from ...errors import BadInput, RunStopped
+from ...report.refresher import ReportRefresher
+from ...routing.ending import Ending
+from ...routing.filling import Pipeline
+from ...run import checkpoints, secrets
+from ...run.folder import claim, is_full
+from ...run.notices import warn
+from ...run.prompt import describe_prompt
+from ...run.supervisor import Supervisor
+from ...settings import Settings
+from ..dataset import TicketDataset, collate_shadow
+from ..verl_internals import Metrics, VerlStages
+from . import shadow
+from .loss import choose_loss
+from .order import stock_order
+from .queue import GroupQueue
+from .routed_step import RoutedStep
+from .saving import Saver
+from .stock_step import NumberedDataset, StockStep
+from .tasks import catalog_of, fingerprint, refuse_overlap
+from .watchdog import Watchdog, queue_actors
+
+MIN_SHADOW_TASKS = 100
+VAL_ONLY = "val_only"
+PROGRESS = {"success": "ballast/success", "shadow": "ballast/shadow/success", "kl": "ballast/kl"}
+
+
+class BallastTrainer(VerlStages):
+    """Runs a job with the plugins that its plan has turned on."""
+
+    mode = "sync"
+    global_steps: int
+    supervisor: Supervisor
+    train_dataloader: StatefulDataLoader
+
+    def __init__(self, config: DictConfig) -> None:
+        self._shown = secrets.reveal(config)
+        self.settings = Settings.parse(plain(config.ballast))
+        self.folder = Path(config.trainer.default_local_dir)
+        self._routes = self.settings.runs("router")
+        # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
+        config.trainer.v1.trainer_mode = "sync" if self._routes else self.mode
+        self._lock = claim(self.folder)
+        self.saver = Saver(config, describe_prompt(self.settings))
+        super().__init__(config)
+        has_own_buffer = bool(config.trainer.v1.sampler.custom_sampler.path)
+        self.shadow_buffer = shadow.ShadowBuffer(self.replay_buffer if has_own_buffer else None)
+
+    def pipeline(self) -> Pipeline | None:
+        return None
+
+    def on_data_ready(self) -> None:
+        prompt_key = self.config.data.prompt_key
+        if isinstance(self.val_dataset, TicketDataset):
+            self.val_dataset.drop_unrunnable()
+        self.val_dataloader.collate_fn = collate_shadow
+        self.train_dataloader.__dict__["dataset"] = NumberedDataset(self.train_dataset)  # the loader refuses assignment
+        if self.config.trainer.test_freq > 0 and self.settings.runs("monitors"):
+            refuse_overlap(self.train_dataset, self.val_dataset, prompt_key)
+            if len(self.val_dataset) < MIN_SHADOW_TASKS:
+                warn(f"the shadow set has {len(self.val_dataset)} tasks; under {MIN_SHADOW_TASKS}, noise hides faults")
+            self.saver.best.measure_on(f"{fingerprint(self.val_dataset, prompt_key)} {self.settings.scoring.success:g}")
+        self._catalog = catalog_of(self.train_dataset, prompt_key)
+        if not self.total_training_steps:
+            raise BadInput("there are fewer tasks than data.train_batch_size: set trainer.total_training_steps")
+
+    def fit(self, agent_loop_manager: AgentLoopManagerTQ) -> None:
+        self._prepare(agent_loop_manager)
+        supervisor = self.supervisor
+        try:
+            with self._watchdog.naming_deaths():
+                self._train_to_the_end()
+        except RunStopped as stop:
+            supervisor.ending = Ending(*str(stop).split(": ", 1))
+        except Exception as error:
+            if is_full(self.folder, error):
+                raise self._disk_full() from error
+            raise
+        finally:
+            self._watchdog.close()
+        self.on_train_end()
+        self.finish_dumps()
+        supervisor.finish(self.global_steps)
+        if self.settings.runs("monitors"):
+            self._report.finish()
+        if (ending := supervisor.ending) and ending.cause != "mastered":
+            raise RunStopped(f"{ending.cause}: {ending.message}")
+        print(f"ballast: {f'mastered: {ending.message}. ' if ending else ''}The run is in {self.folder}")
+
+    def _disk_full(self) -> RunStopped:
+        with suppress(OSError):  # there may be no room even to mend verl's tracker
+            checkpoints.remove_unfinished(self.folder)
+        kept = checkpoints.complete(self.folder)
+        resume = f"resume from {kept[-1].name}, which is whole" if kept else "start over"
+        return RunStopped(f"disk_full: the disk of {self.folder} is full. Free some space and launch again to {resume}")
+
+    def _train_to_the_end(self) -> None:
+        trainer = self.config.trainer
+        if self.global_steps == 0 and (trainer.val_only or trainer.val_before_train):
+            metrics = shadow.evaluate(self, self.settings.scoring.success)
+            self.supervisor.review(0, metrics)
+            self._log(metrics)
+        elif trainer.val_only:
+            self.logger.log(shadow.evaluate(self, self.settings.scoring.success), self.global_steps)
+        last_step = self.global_steps if trainer.val_only else self.total_training_steps
+        first_step = self.global_steps + 1
+        shown: dict[str, str] = {}
+        with tqdm(total=last_step, initial=self.global_steps, desc="Training") as progress:
+            for step in range(first_step, last_step + 1):
+                if self.supervisor.ending:
+                    break
+                self.global_steps = step
+                SkipManager.set_step(step)
+                if step == first_step:
+                    self.restart_saved_rollouts()
+                    self.on_train_begin()
+                metrics = self._run_step()
+                shown |= {label: f"{metrics[name]:.3f}" for label, name in PROGRESS.items() if name in metrics}
+                progress.set_postfix(shown, refresh=False)
+                progress.update()
+
+    def _prepare(self, agent_loop_manager: AgentLoopManagerTQ) -> None:
+        config, settings = self.config, self.settings
+        self.agent_loop_manager = agent_loop_manager
+        SkipManager.init(config)
+        names = (config.trainer.project_name, config.trainer.experiment_name)
+        shown = secrets.for_display(config, self._shown)
+        self.logger = Tracking(*names, config.trainer.logger, shown)
+        self.validation_generations_logger = ValidationGenerationsLogger(*names)
+        self._dapo_logger = DapoFilteredRewardTableLogger(*names)
+        self.prev_step_profile = False
+        self.curr_step_profile = self.global_steps + 1 in (config.global_profiler.steps or ())
+        if loss := choose_loss(config, settings):
+            self.actor_rollout_wg.set_loss_fn(loss)
+        if self._routes:
+            self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
+        patience_s = 2 * (settings.episode.generation_timeout_s + settings.scoring.timeout_s)
+        self._watchdog = Watchdog(
+            {
+                "a rollout worker": agent_loop_manager.agent_loop_workers,
+                "a rollout engine": [each.server_handle for each in self.llm_server_manager.get_replicas()],
+                "a reward worker": self.get_reward_handles() or [],
+                "the trajectory queue": queue_actors(),
+            }
+        )
+        self.shadow_buffer.watch(self._watchdog.check, patience_s)
+        in_waves, size = settings.deterministic and self.pipeline() is None, config.actor_rollout_ref.rollout.n
+        dumps = bool(config.trainer.rollout_data_dir)
+        self.queue = GroupQueue(
+            self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check, dumps
+        )
+        logs = self.folder
+        if config.trainer.val_only and self.saver.leaves_history:
+            logs /= VAL_ONLY  # to measure another checkpoint is no rollback
+        else:
+            self.saver.start_history()
+        self.supervisor = Supervisor(
+            settings,
+            self._catalog,
+            self.queue,
+            config.data.train_batch_size,
+            logs,
+            self.pipeline(),
+            partial(stock_order, config.data, self.train_dataset),
+            self.global_steps,
+            self.saver.resumed_state,
+            Settings.parse(shown["ballast"]),
+        )
+        self._step = RoutedStep(self, self.supervisor, self.queue) if self._routes else StockStep(self, self.supervisor)
+        self._report = ReportRefresher(logs, settings.monitors.report_every_s)
+
+    def _run_step(self) -> Metrics:
+        trainer, step, supervisor = self.config.trainer, self.global_steps, self.supervisor
+        metrics: Metrics = {"training/global_step": step}
+        self.timing_raw: dict[str, float] = {}
+        with marked_timer("step", self.timing_raw):
+            self.on_step_begin()
+            self.start_profiling()
+            if self.settings.runs("adaptive_kl") and not self.config.actor_rollout_ref.actor.use_kl_loss:
+                self.kl_ctrl_in_reward.value = supervisor.beta.beta
+            batch = self._step.run(metrics)
+            supervisor.observe_update(metrics)
+            self.stop_profiling()
+            if supervisor.ending or self._is_due(trainer.save_freq):
+                with marked_timer("save_checkpoint", self.timing_raw):
+                    self.saver.write_weights(self)
+            self.on_step_end()
+            metrics |= self.weight_sync_metrics()
+        if self._is_due(trainer.test_freq) or (supervisor.ending and supervisor.ending.cause == "mastered"):
+            with marked_timer("testing", self.timing_raw):
+                metrics |= shadow.evaluate(self, self.settings.scoring.success)
+        if batch:
+            self.add_verl_metrics(batch, metrics, epoch=(step - 1) // max(self.steps_per_epoch, 1))
+        self._step.finish(batch, metrics)
+        if batch:
+            tq.kv_clear(batch.keys, batch.partition_id)
+        if filtered := metrics.pop(DAPO_FILTERED_REWARD_COUNTS_KEY, None):
+            self._dapo_logger.log(trainer.logger, filtered, step)
+        supervisor.review(step, metrics)
+        self._log_and_commit(metrics)
+        return metrics
+
+    def _log_and_commit(self, metrics: Metrics) -> None:
+        """The commit comes last, so that a resumed run finds this step in its logs."""
+        success = metrics.get("ballast/shadow/success")
+        if self.supervisor.ending and not self.saver.pending:
+            self.on_sample_end()  # puts the rollout engine to sleep
+            self.saver.write_weights(self)
+            self.on_step_end()
+        self.timing_raw["monitors"] = self.supervisor.seconds
+        self._log(metrics | {f"timing_s/{name}": seconds for name, seconds in self.timing_raw.items()})
+        if self.saver.pending:
+            self.saver.commit(self.supervisor.state_dict(), success)
+
+    def _is_due(self, every: int) -> bool:
+        return every > 0 and (self.global_steps % every == 0 or self.global_steps >= self.total_training_steps)
+
+    def _log(self, metrics: Metrics) -> None:
+        self.logger.log(data=metrics, step=self.global_steps)
+        self.supervisor.seconds = 0.0  # writing this step's line counts towards the next
+        with self.supervisor.timed():
+            self.supervisor.journal.write_metrics(self.global_steps, metrics)
+            if self.settings.runs("monitors"):
+                self._report.refresh_if_due()
+
+
+@register_trainer("ballast_sync")
+class BallastSyncTrainer(BallastTrainer, PPOTrainerSync):
+    """Rollouts and updates take turns."""
+
+
+@register_trainer("ballast_colocate_async")
+class BallastAsyncTrainer(BallastTrainer, PPOTrainerColocateAsync):
+    """The next batch's rollouts are under way when a step's update begins."""
+
+    mode = "colocate_async"
+
+    def on_train_begin(self) -> None:
+        if not self._routes:  # the router starts its own batches ahead
+            super().on_train_begin()
+
+    def pipeline(self) -> Pipeline:
+        v1 = self.config.trainer.v1
+        waits = v1.sampler.max_off_policy_strategy == "wait"
+        return Pipeline(v1.colocate_async.num_warmup_batches, v1.sampler.max_off_policy_threshold, waits)
