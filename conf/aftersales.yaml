@@ -8,7 +8,7 @@ ballast:
     target: verl_plugins.recipes.aftersales:DOMAIN
     wording: natural
     disabled_tools: [book_repair]
-  rollout: {share_turns: true, end_doomed: true}
+  rollout: {end_doomed: true}
   router: {explore: 0.4}  # kinds that open alike pull on each other, so each needs a steady share
 
 trainer: {experiment_name: aftersales}

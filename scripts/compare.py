@@ -1,64 +1,105 @@
-"""Ballast beside what its users would use instead: tokens and time to 85% shadow success on `aftersales_cpu`.
+"""Ballast beside what its users would use instead: compute and time to a level of shadow success, on one task.
 
 Finished runs are not repeated, and an interrupted one resumes. Further arguments are overrides for every arm.
 """
 
 import argparse
 import json
+import subprocess
+import sys
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from harness import experiment
 from harness.experiment import Point
 
-ARMS = ("ballast", "no_stages", "grpo", "dapo", "pools")
-TARGET, BUDGET_TOKENS, MAX_STEPS, EVERY = 0.85, 400_000, experiment.RECIPE_STEPS, 10
-RATES, SEARCH_SEED, SEARCH_STEPS = (1.5e-4, 3e-4, 6e-4), 0, 20
-CHOSEN_RATES = dict.fromkeys(ARMS, 3e-4)  # from --search: see docs/results.md
+
+class Task(NamedTuple):
+    recipe: str
+    budget: int  # of compute
+    target: float  # the median of the best baseline's final success
+    rates: dict[str, float]  # from --search; an arm that is not listed has Ballast's
 
 
-def overrides(arm: str, seed: int, rate: float) -> list[str]:
-    return [f"+baseline={arm}", f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}"]
+TASKS = {
+    "aftersales": Task("aftersales_tiny", 3_000_000, 0.7, {"ballast": 3e-4}),
+    "babyai": Task("babyai_cpu", 3_000_000, 0.7, {"ballast": 3e-4}),
+    "reasoning": Task("reasoning_cpu", 3_000_000, 0.7, {"ballast": 3e-4}),
+}
+BASELINES = ("grpo", "dapo", "pools")
+ABLATIONS = {
+    "no_stages": ("+baseline=no_stages",),
+    "reference": ("+baseline=reference",),
+}
+ARMS = {**{arm: (f"+baseline={arm}",) for arm in ("ballast", *BASELINES)}, **ABLATIONS}
+SEARCHED_RATES, SEARCH_SEED, SEARCH_SHARE = (1e-4, 3e-4), 0, 0.5
+EVERY, MAX_STEPS = 5, 1000
+CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
 
 
-def summary(arm: str, seed: int, rate: float, points: list[Point], target: float) -> dict[str, Any]:
+def summary(arm: str, seed: int, rate: float, points: list[Point], target: float) -> dict[str, object]:
     reached, last = next((each for each in points if each.success >= target), None), points[-1]
     return {
         "arm": arm,
         "seed": seed,
+        "compute_to_target": reached and reached.compute,
         "tokens_to_target": reached and reached.tokens,
         "seconds_to_target": reached and round(reached.seconds),
+        "compute": last.compute,
         "tokens": last.tokens,
+        "seconds": round(last.seconds),
         "final_success": round(last.success, 4),
-        "prefill_tokens": last.prefill_tokens,
-        "episode_tokens": last.episode_tokens,
+        "kinds": last.kinds,
         "steps": last.step,
         "lr": rate,
     }
 
 
-def main() -> None:
+def start_policy(task: Task, out: Path) -> list[str]:
+    """The override that names it. After-sales has its own, and `ballast sft` makes the others once."""
+    if task.recipe == "aftersales_tiny":
+        return []
+    if not ((folder := out.absolute() / "start") / "tokenizer.json").exists():
+        command = [sys.executable, "-m", "verl_plugins.cli", "sft", "--recipe", task.recipe, "--out", str(folder)]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return [f"actor_rollout_ref.model.path={folder}"]
+
+
+def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arms", type=lambda text: text.split(","), default=list(ARMS))
+    parser.add_argument("--task", choices=TASKS, default="aftersales")
+    parser.add_argument("--arms", type=lambda text: text.split(","), default=["ballast", *BASELINES])
     parser.add_argument("--seeds", type=lambda text: [int(each) for each in text.split(",")], default=[1, 2, 3])
-    parser.add_argument("--search", action="store_true", help="try three learning rates on one short seed instead")
-    parser.add_argument("--target", type=float, default=TARGET, help="a run ends when its shadow success reaches this")
-    parser.add_argument("--budget", type=int, default=BUDGET_TOKENS, help="or when it has generated this many tokens")
+    parser.add_argument("--search", action="store_true", help="try the learning rates on one short seed instead")
+    parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
+    parser.add_argument("--budget", type=int, help="a run stops at this much compute; default: the task's")
     parser.add_argument("--steps", type=int, default=MAX_STEPS, help="or after this many steps")
     parser.add_argument("--out", type=Path, default=Path("runs/compare"))
     parser.add_argument("--json", action="store_true")
     args, extra = parser.parse_known_args()
     if unknown := [each for each in args.arms if each not in ARMS] + [each for each in extra if "=" not in each]:
         parser.error(f"{unknown[0]!r} is neither an override nor an arm: choose from {', '.join(ARMS)}")
+    return args, extra
+
+
+def main() -> None:
+    args, extra = parse()
+    task, out = TASKS[args.task], args.out / args.task
+    budget = args.budget or task.budget * (SEARCH_SHARE if args.search else 1)
     if args.search:
-        runs = [(arm, SEARCH_SEED, rate) for arm in args.arms for rate in RATES]
+        runs = [(arm, SEARCH_SEED, rate) for arm in args.arms for rate in SEARCHED_RATES]
     else:
-        runs = [(arm, seed, CHOSEN_RATES[arm]) for seed in args.seeds for arm in args.arms]
-    steps, every = (SEARCH_STEPS, SEARCH_STEPS) if args.search else (args.steps, EVERY)
+        runs = [(arm, seed, task.rates.get(arm, task.rates["ballast"])) for seed in args.seeds for arm in args.arms]
+    common = [*start_policy(task, out), CONSTANT_RATE, *extra]
     for arm, seed, rate in runs:
-        folder = args.out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
-        points = experiment.run(folder, [*overrides(arm, seed, rate), *extra], steps, every, args.budget, args.target)
-        line = summary(arm, seed, rate, points, args.target)
+        folder = out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
+        overrides = [*ARMS[arm], f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}", *common]
+        points = experiment.run(
+            folder, overrides, args.steps, min(EVERY, args.steps), budget, float("inf"), task.recipe
+        )
+        if not points:
+            raise SystemExit(f"{arm} spent a budget of {budget:,.0f} before its first evaluation: raise --budget")
+        line = {"task": args.task, **summary(arm, seed, rate, points, args.target or task.target)}
         print(json.dumps(line) if args.json else "  ".join(f"{k}={v}" for k, v in line.items()), flush=True)
 
 

@@ -244,6 +244,10 @@ class RouterSettings(OldKeys, StrictModel):
     """[A class that draws the tasks](extending.md#a-task-sampler) in the router's place."""
     group_filter: Section | None = None
     """[A class that says which groups train](extending.md#a-group-filter), in place of the routes."""
+    trained_rollouts: int | None = Field(default=None, ge=2)
+    """Of a group that trains, only this many rollouts do: its best and its worst. With null, all do."""
+    replay_share: float = Field(default=0.0, ge=0, le=1)
+    """The share of a batch that is tasks with a [stored rare success](router.md#replaying-rare-successes)."""
     min_std: float = Field(default=0.05, gt=0)
     """A group trains only if its rewards have at least this standard deviation."""
     needs_success: bool | Literal["always"] = False

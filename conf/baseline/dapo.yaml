@@ -1,8 +1,10 @@
 # @package _global_
-# verl's own trainer and loss, replacing each group whose rewards are all the same.
+# verl's own loss and order of tasks, replacing each group whose rewards are all the same.
 defaults:
-  - grpo
+  - routed_grpo
   - _self_
 
-algorithm:
-  filter_groups: {enable: true}
+ballast:
+  router:
+    enable: false
+    group_filter: {_target_: verl_plugins.routing.filters.RewardsDiffer}

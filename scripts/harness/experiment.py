@@ -2,93 +2,125 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from harness.runs import Training
+from harness.runs import SCRIPTS, Training
+from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.files import write_whole
 from verl_plugins.recipes.aftersales.tickets import KINDS
+from verl_plugins.routing.group import reaches
 from verl_plugins.run.logs import ENDING, read_log
 
-SUCCESS, SHADOW_TICKETS = 0.9, 400
-RECIPE_STEPS = 100  # a shorter run is the start of a whole one, with the same learning-rate schedule
 METER, DUMPS, RESULT = "meter.jsonl", "shadow", "curve.json"
-RUNNABLE = [kind for kind in KINDS if kind != "warranty_repair"]
-COMMON = (
-    f"ballast.tickets.kinds=[{','.join(RUNNABLE)}]",
-    f"ballast.tickets.shadow={SHADOW_TICKETS}",
-    "ballast.monitors.report_every_s=1e9",
-    "trainer.logger=[file]",
-    "trainer.val_before_train=false",
+COMMON = ("ballast.monitors.report_every_s=1e9", "trainer.logger=[file]", "trainer.val_before_train=false")
+RUNNABLE = ",".join(kind for kind in KINDS if kind != "warranty_repair")
+AFTERSALES = (f"ballast.tickets.kinds=[{RUNNABLE}]", "ballast.tickets.shadow=400")
+QUICK_POLL = tuple(
+    f"trainer.v1.sampler.custom_sampler.{each}"
+    for each in (f"path={SCRIPTS}/harness/quick_buffer.py", "name=QuickBuffer")
 )
 
 
 @dataclass(frozen=True)
 class Point:
-    """A shadow evaluation, and what training had cost by then. Start-up and evaluations are in no figure."""
+    """A shadow evaluation, and what training had cost by then. Start-up, saves and evaluations are in no figure."""
 
     step: int
-    tokens: int
-    prefill_tokens: int
-    episode_tokens: int  # what the same episodes would have cost with no turn shared
+    compute: int
+    tokens: int  # generated
     seconds: float
     success: float
+    kinds: dict[str, float]
 
 
-def run(folder: Path, overrides: Iterable[str], steps: int, every: int, budget: float, target: float) -> list[Point]:
-    """Trains until an evaluation reaches the target or passes the budget. An interrupted run resumes."""
-    folder = folder.absolute()
-    plan = [*COMMON, f"ballast.shadow.every={every}", *overrides]
-    if (folder / RESULT).exists() and json.loads((folder / RESULT).read_text())["overrides"] != plan:
+def compute_of(step: Mapping[str, float], rows: int, epochs: int) -> float:
+    """Every token of every episode counts, shared or not: once when sampled, once a scoring pass, thrice an update."""
+    if "ballast/episode_tokens" in step:
+        sampled, trained = step["ballast/episode_tokens"], step["ballast/trained_tokens"]
+    else:
+        sampled = trained = rows * (step["prompt_length/mean"] + step["response_length/mean"])
+    passes = (
+        ("timing_s/old_log_prob" in step) + ("timing_s/ref" in step) + 3 * epochs * ("timing_s/update_actor" in step)
+    )
+    return sampled + passes * trained
+
+
+def run(
+    folder: Path,
+    overrides: Iterable[str],
+    steps: int,
+    every: int,
+    budget: float,
+    target: float,
+    recipe: str = "aftersales_cpu",
+) -> list[Point]:
+    """Trains until an evaluation reaches the target, or the compute is spent. An interrupted run resumes."""
+    folder, plan = (
+        folder.absolute(),
+        [*COMMON, *AFTERSALES * recipe.startswith("aftersales"), f"ballast.shadow.every={every}", *overrides],
+    )
+    composed = load_recipe(recipe, plan, with_verl=True)
+    section = composed.config.actor_rollout_ref
+    rows = composed.config.data.train_batch_size * section.rollout.n
+    record = {"overrides": plan, "rows": rows, "epochs": section.actor.ppo_epochs}
+    record["success"] = composed.settings.scoring.success
+    if (folder / RESULT).exists() and json.loads((folder / RESULT).read_text()) != record:
         raise SystemExit(f"{folder} was run with other settings: remove it, or set --out")
+    write_whole(folder / RESULT, [json.dumps(record)])
 
     def is_last(point: Point) -> bool:
-        return point.success >= target or point.tokens >= budget or point.step >= steps
+        return point.success >= target or point.step >= steps
 
     def has_ended() -> bool:
-        return any(map(is_last, curve(folder))) or (folder / ENDING).exists()
+        spent = sum(compute_of(each, rows, record["epochs"]) for each in logged_steps(folder).values())
+        return spent >= budget or any(map(is_last, curve(folder))) or (folder / ENDING).exists()
 
     if not has_ended():
-        _record(folder, plan)
-        length = f"trainer.total_training_steps={max(steps, RECIPE_STEPS)}"
-        _train(folder, [*plan, length, f"trainer.save_freq={every}"], has_ended)
-    if not (has_ended() and (points := curve(folder))):
+        length = max(steps, composed.config.trainer.total_training_steps)  # a shorter run is the start of a whole one
+        plan += [f"trainer.total_training_steps={length}", f"trainer.save_freq={every}"]
+        plan += [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
+        plan += [] if composed.settings.enable else QUICK_POLL
+        log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
+        with Training(folder, plan, log, warm=True, recipe=recipe) as training:
+            while training.launcher.poll() is None and not has_ended():
+                time.sleep(2)
+            time.sleep(1)  # for the checkpoint's commit
+    if not has_ended():
         raise SystemExit(f"the run failed: see {folder / 'train.log'}")
-    _record(folder, plan)
+    points = [each for each in curve(folder) if each.compute <= budget]
     return points[: next((number for number, each in enumerate(points, 1) if is_last(each)), None)]
 
 
-def _train(folder: Path, overrides: list[str], has_ended: Callable[[], bool]) -> None:
-    files = [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
-    log = {"VERL_FILE_LOGGER_PATH": str(folder / f"launch_{time.time():.0f}.jsonl")}  # verl starts this file anew
-    with Training(folder, [*overrides, *files], log, warm=True) as training:
-        while training.launcher.poll() is None and not has_ended():
-            time.sleep(2)
-        time.sleep(1)  # for the checkpoint's commit
-
-
-def _record(folder: Path, plan: list[str]) -> None:
-    write_whole(folder / RESULT, [json.dumps({"overrides": plan, "points": [asdict(each) for each in curve(folder)]})])
-
-
-def logged_steps(folder: Path) -> dict[int, dict[str, Any]]:
+def logged_steps(folder: Path) -> dict[int, dict[str, float]]:
     """A step that was run again after a resume counts once."""
     rows = (row for launch in sorted(folder.glob("launch_*.jsonl")) for row in read_log(launch))
     return {row["step"]: row["data"] for row in rows if row["step"]}
 
 
-def curve(folder: Path) -> list[Point]:
-    metered = {row["step"]: row for row in read_log(folder / METER) if row["generated"]}
-    points, tokens, prefill, shared, seconds = [], 0, 0, 0, 0.0
+def curve(folder: Path) -> Iterator[Point]:
+    record = json.loads((folder / RESULT).read_text())
+    metered = {row["step"]: row["generated"] for row in read_log(folder / METER) if row["generated"]}
+    compute, tokens, seconds = 0.0, 0, 0.0
     for step, data in sorted(logged_steps(folder).items()):
-        tokens += metered.get(step, {}).get("generated", 0)
-        prefill += metered.get(step, {}).get("prefill", 0)
-        shared += data.get("ballast/shared_tokens", 0)
+        compute += compute_of(data, record["rows"], record["epochs"])
+        tokens += metered.get(step, 0)
         seconds += data["timing_s/step"] - data.get("timing_s/save_checkpoint", 0)
-        scores = [row["score"] for row in read_log(folder / DUMPS / f"{step}.jsonl")]
-        if "timing_s/testing" in data and len(scores) == SHADOW_TICKETS * len(RUNNABLE) // len(KINDS):
-            points.append(Point(step, tokens, prefill, tokens + shared, seconds, fmean(s >= SUCCESS for s in scores)))
-    return points
+        dump = folder / DUMPS / f"{step}.jsonl"
+        if "timing_s/testing" in data and dump.exists() and time.time() > dump.stat().st_mtime + 0.5:  # it is whole
+            solved = _solved(dump, dump.stat().st_mtime, record["success"])
+            kinds = {kind: round(fmean(each), 3) for kind, each in sorted(solved.items())}
+            yield Point(step, round(compute), tokens, seconds, fmean(chain(*solved.values())), kinds)
+
+
+@cache
+def _solved(dump: Path, version: float, success: float) -> dict[str, list[bool]]:
+    solved = defaultdict(list)
+    for row in read_log(dump):
+        solved[json.loads(row["gts"])["kind"]].append(reaches(row["score"], success))
+    return solved

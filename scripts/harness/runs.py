@@ -41,6 +41,7 @@ class Training:
         env: Mapping[str, str] | None = None,
         log: Path | None = None,
         warm: bool = False,
+        recipe: str = "aftersales_cpu",
     ) -> None:
         self.folder = folder.absolute()
         self.log = log or self.folder / "train.log"
@@ -48,7 +49,7 @@ class Training:
         self._ray_folder = tempfile.mkdtemp(prefix="ray")  # its processes inherit this name, which marks them
         environment = {**os.environ, "RAY_TMPDIR": self._ray_folder, "PYTHONPATH": IMPORT_PATH, **(env or {})}
         launcher, forked = warm_launcher() if warm else (MAIN_PPO, [])
-        command = [*launcher, "--config-name", "aftersales_cpu", *forked, *overrides]
+        command = [*launcher, "--config-name", recipe, *forked, *overrides]
         with self.log.open("a") as output:
             self.launcher = subprocess.Popen(
                 [*command, f"trainer.default_local_dir={self.folder}"],

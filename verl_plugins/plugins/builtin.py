@@ -78,7 +78,13 @@ class Router(Plugin):
             yield "distillation.enabled: a teacher has something to teach on every group"
 
     def changes(self) -> Changes:
-        return {"ballast.router.group_filter": {"_target_": DAPO_FILTER}} if self._has_filter() else {}
+        changes: Changes = {"ballast.router.group_filter": {"_target_": DAPO_FILTER}} if self._has_filter() else {}
+        algorithm = self.config.algorithm
+        if algorithm.adv_estimator != "grpo" and self.settings.router.enable:  # others need their whole sample
+            changes |= {"ballast.router.trained_rollouts": None, "ballast.router.replay_share": 0.0}
+        if algorithm.rollout_correction.bypass_mode:  # a replayed episode has no log-probs from the engine
+            changes["ballast.router.replay_share"] = 0.0
+        return changes
 
     def _has_filter(self) -> bool:
         return bool(self.config.algorithm.filter_groups.enable and not self.settings.router.group_filter)

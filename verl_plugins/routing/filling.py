@@ -1,15 +1,17 @@
 """Fills each step's batch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import BadInput
-from .filters import GroupFilter, KeepAll
-from .group import Decision, Group
+from .catalog import Task
+from .filters import BestAndWorst, GroupFilter, KeepAll
+from .group import Decision, Group, reaches
 from .rollouts import FinishedGroup, Rollout, RolloutSource
 from .router import Draw, Router
 from .samplers import InOrder, TaskSampler
+from .successes import RareSuccesses
 
 MIN_YIELD = 0.05
 
@@ -53,6 +55,7 @@ class BatchFiller:
         in_order: Iterator[int] | None = None,
         sampler: TaskSampler | None = None,
         group_filter: GroupFilter | None = None,
+        successes: RareSuccesses | None = None,
     ) -> None:
         self._router, self._source, self._batch_size = router, source, batch_size
         self._pipeline = pipeline
@@ -60,6 +63,7 @@ class BatchFiller:
         self._filter = group_filter or (KeepAll() if in_order else None)
         self._budget = 1 if in_order and not group_filter else router.settings.budget
         self._ready: list[FinishedGroup] = []
+        self._successes = None if self._sampler or self._filter else successes
 
     def fill(self, step: int, probe: bool = False) -> Filled:
         """Ends because each pass either spends budget or collects a running group."""
@@ -67,6 +71,8 @@ class BatchFiller:
         filled = Filled()
         wanted = self._batch_size * (1 + (self._pipeline.batches_ahead if self._pipeline else 0))
         budget = math.ceil(wanted * self._budget)
+        if replays := self._replays():
+            self._source.submit(replays, step)
         while True:
             self._drop_stale(step, filled)
             if draws := self._refill(wanted, budget):
@@ -87,6 +93,10 @@ class BatchFiller:
         """Routes groups that verl has drawn and trained on, to show what the router would have done."""
         self._router.begin_step(step)
         return Filled(groups, [self._observe(each, drew=False) for each in groups])
+
+    def _replays(self) -> list[Draw]:
+        count = math.ceil(self._router.settings.replay_share * self._batch_size)
+        return self._successes.draw(self._router.catalog, count) if self._successes else []
 
     def _refill(self, wanted: float, budget: int) -> list[Draw]:
         shortfall = wanted - len(self._ready) - sum(draw.chance for draw, _ in self._source.running())
@@ -110,13 +120,35 @@ class BatchFiller:
         task, group = self._router.catalog[rolled_out.draw.task], routed.group
         if self._sampler:
             self._sampler.observe(task, group)
-        trains = routed.decision.route == "train"
-        if self._filter:
-            trains = len(group.scored) >= 2 and self._filter.trains(task, group)
-        unwanted += [each for each in rolled_out.rollouts if not trains or each.verdict.reward is None]
-        if trains:
-            self._ready.append(rolled_out)
+        chosen = self._choose(routed, task)
+        unwanted += [each for each in (*rolled_out.rollouts, rolled_out.replayed) if each and not _among(each, chosen)]
+        if chosen:
+            self._ready.append(FinishedGroup(rolled_out.draw, chosen, rolled_out.drawn_at))
         return routed
+
+    def _choose(self, routed: Routed, task: Task) -> list[Rollout]:
+        """The rollouts that train."""
+        finished, settings = routed.rolled_out, self._router.settings
+        if self._filter:
+            return _filtered(self._filter, task, finished)
+        if replayed := self._follow_successes(routed, task):
+            finished = FinishedGroup(finished.draw, [*finished.rollouts, replayed], finished.drawn_at)
+        elif routed.decision.route != "train":
+            return []
+        count = settings.trained_rollouts
+        return _filtered(BestAndWorst(count), task, finished) if count else finished.scorable()
+
+    def _follow_successes(self, routed: Routed, task: Task) -> Rollout | None:
+        """Returns the group's replayed success, if no fresh rollout has succeeded."""
+        group, replayed, success = routed.group, routed.rolled_out.replayed, self._router.success
+        if not self._successes or not group.scored or (group.stage is not None and group.stage < task.stages - 1):
+            return None
+        self._successes.observe(task, group)
+        if replayed and not reaches(replayed.verdict.reward or 0.0, success):  # the task, or its customer, has changed
+            self._successes.forget(task)
+            replayed = None
+        self._successes.keep(task, routed.rolled_out)
+        return None if reaches(max(group.scored), success) else replayed
 
     def _can_leave_running(self, step: int) -> bool:
         pipeline = self._pipeline
@@ -135,3 +167,15 @@ class BatchFiller:
         self._ready = [rolled_out for rolled_out in self._ready if rolled_out.drawn_at >= oldest]
         self._source.discard([each for group in stale for each in group.rollouts if each.verdict.reward is not None])
         filled.too_stale += len(stale)
+
+
+def _filtered(group_filter: GroupFilter, task: Task, finished: FinishedGroup) -> list[Rollout]:
+    scorable = finished.scorable()
+    answer = len(scorable) >= 2 and group_filter.trains(task, finished.group())
+    if isinstance(answer, Sequence):
+        return [scorable[place] for place in sorted(set(answer))] if len(set(answer)) >= 2 else []
+    return scorable if answer else []
+
+
+def _among(rollout: Rollout, others: list[Rollout]) -> bool:
+    return any(rollout is each for each in others)

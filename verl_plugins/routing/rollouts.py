@@ -22,6 +22,8 @@ class EpisodeRecord(TypedDict, total=False):
     unknown_tools: list[str]
     shared_tokens: int
     prefill_tokens: int
+    turns: list[list[int]]  # the tokens of each of the policy's turns
+    replayed: bool
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Rollout:
         default_factory=lambda: EpisodeRecord()
     )  # the agent loop's record; empty for a plain verl one
     keys: list[str] = field(default_factory=list)  # where its tokens are stored
+    length: int = 0  # in tokens, with the prompt
 
 
 @dataclass
@@ -39,6 +42,7 @@ class FinishedGroup:
     draw: Draw
     rollouts: list[Rollout]
     drawn_at: int  # the step
+    replayed: Rollout | None = None  # it says nothing of today's policy, so it is no part of `group`
 
     def scorable(self) -> list[Rollout]:
         return [rollout for rollout in self.rollouts if rollout.verdict.reward is not None]

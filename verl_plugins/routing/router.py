@@ -24,6 +24,7 @@ class Draw(NamedTuple):
     pool: int = -1  # where it came from; -1 for a review or a probe of one task
     review: bool = False
     rollouts: int | None = None  # None: the job's own group size
+    replay: list[list[int]] | None = None  # the turns of an episode to play again, beside the fresh rollouts
 
 
 class Router:

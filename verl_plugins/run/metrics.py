@@ -58,6 +58,9 @@ def step_metrics(filled: Filled, catalog: Catalog, settings: Settings) -> dict[s
     metrics |= {
         "rollouts": len(rollouts),
         "rollout_tokens": sum(rollout.generated_tokens for rollout in rollouts),
+        "episode_tokens": sum(rollout.length for rollout in rollouts),
+        "trained_tokens": sum(rollout.length for group in filled.train for rollout in group.rollouts),
+        "replayed": sum(bool(each.episode.get("replayed")) for group in filled.train for each in group.rollouts),
         "unscorable": sum(rollout.verdict.reward is None for rollout in rollouts),
         "trained_groups": len(filled.train),
         "stale_groups": filled.too_stale,

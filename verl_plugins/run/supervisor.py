@@ -60,7 +60,9 @@ class Supervisor:
             self._load(state)
         routes = settings.router.enable and not settings.router.observe_only
         in_order = None if routes else stock_order(self._groups_seen)
-        self._filler = BatchFiller(self.router, source, batch_size, pipeline, in_order, parts.sampler, parts.filter)
+        self._filler = BatchFiller(
+            self.router, source, batch_size, pipeline, in_order, parts.sampler, parts.filter, parts.successes
+        )
         self.journal = Journal(folder, self.router, resume_after=step or None)
         self.ending: Ending | None = None
         self.seconds = 0.0  # spent on monitors and logs in this step

@@ -2,16 +2,19 @@
 
 from ..errors import Outage, ToolError
 from .domain import Backend, Domain
+from .environment import Environment
 from .sandbox import Sandbox
 from .state import State
 from .ticket import CustomerScript, Ticket
-from .tools import Tool, tool
+from .tools import Final, Tool, tool
 from .wording import Wording
 
 __all__ = [
     "Backend",
     "CustomerScript",
     "Domain",
+    "Environment",
+    "Final",
     "Outage",
     "Sandbox",
     "State",

@@ -26,6 +26,15 @@ class Customer(Protocol):
         """`acted`: the agent has called a tool since the last reply."""
 
 
+class Nobody:
+    """In a task that has no customer, a message is the final answer."""
+
+    timeout_s = 30.0
+
+    async def reply(self, message: str, acted: bool) -> Reply:
+        return Reply("", leaves=True)
+
+
 class ScriptedCustomer:
     """Gives facts when asked for them, says yes or no when asked to confirm, and leaves if neither happens."""
 

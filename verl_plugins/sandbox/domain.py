@@ -3,7 +3,7 @@
 import copy
 import inspect
 import random
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Protocol, Self
 
@@ -12,7 +12,8 @@ from ..verifiers import MESSAGE_CALL, Call
 from ..verifiers.attempt import Tables
 from ..verifiers.english.actions import Actions, phrases_for
 from ..verifiers.english.consent import requested
-from .customer import Customer, ScriptedCustomer
+from .customer import Customer, Nobody, ScriptedCustomer
+from .environment import Environment, tools_of
 from .ticket import Ticket
 from .tools import Tool
 from .wording import Wording
@@ -29,7 +30,7 @@ class Backend(Protocol):
     def set_up(self, ticket: Ticket) -> object:
         """Make a private session for one episode. Tools find what this returns in `state.session`."""
 
-    def snapshot(self, session: Any) -> Tables | Awaitable[Tables]:
+    def snapshot(self, session: Any) -> Tables | object:
         """The session's records, as {table: {id: record}}. It is taken at the start and after every call."""
 
     def tear_down(self, session: Any) -> object: ...
@@ -51,12 +52,14 @@ class Domain:
         tickets: Callable[[], Iterable[Ticket]] | None = None,
         needs_simulated_customer: bool = False,
         headline_checks: Sequence[str] = (),
+        has_customer: bool = True,
     ) -> None:
         """`policy` is the system prompt of a domain with one wording. `tickets` gives a fixed set, with splits.
 
-        `ballast score` repeats the `headline_checks` at the top of each of its lines.
+        `ballast score` repeats the `headline_checks` at the top of each of its lines. Without a customer, the policy's
+        first plain message ends the episode.
         """
-        self.headline_checks = headline_checks
+        self.headline_checks, self.has_customer = headline_checks, has_customer
         wrapped = [each if isinstance(each, Tool) else Tool(each) for each in tools]
         self.tools = {each.name: each for each in wrapped}
         if len(self.tools) < len(wrapped) or MESSAGE_CALL in self.tools:
@@ -70,6 +73,14 @@ class Domain:
         self.demonstrate = demonstrate
         self.backend, self.tickets, self.needs_simulated_customer = backend, tickets, needs_simulated_customer
         self.make_customer: Callable[[Ticket, str], Customer] | None = None  # from a ticket and its opening
+
+    @classmethod
+    def of(cls, environment: Environment, **options: Any) -> Self:
+        """With its tools. An environment may also have this class's `make_ticket` and `has_customer`."""
+        own = {
+            name: getattr(environment, name) for name in ("make_ticket", "has_customer") if hasattr(environment, name)
+        }
+        return cls(tools_of(environment), backend=environment, **own | options)
 
     def configured(self, wording: str | None = None, disabled_tools: Iterable[str] = ()) -> Self:
         """This domain in one wording, without some of its tools."""
@@ -129,6 +140,8 @@ class Domain:
 
     def customer(self, ticket: Ticket) -> Customer:
         opening = ticket.opening(self.wording_name)
+        if not self.has_customer:
+            return Nobody()
         if self.make_customer:
             return self.make_customer(ticket, opening)
         return ScriptedCustomer(ticket.customer, self.wording, opening, self.actions_of(ticket))

@@ -17,6 +17,7 @@ from .deadline import Overdue, call_with_deadline
 from .domain import Domain
 from .state import Key, State, private_copy
 from .ticket import Ticket
+from .tools import Final
 
 
 class Sandbox:
@@ -111,7 +112,8 @@ class Sandbox:
         tool = self._domain.tools[name]
         parsed, plain = tool.validate(arguments)
         result = await self._guarded(f"tool {name}", partial(tool.function, self.state, **parsed), not tool.may_block)
-        self.ended = tool.ends_episode
+        self.ended = tool.ends_episode or isinstance(result, Final)
+        result = result.result if isinstance(result, Final) else result
         event = tool.event and tool.event.replace("{result}", str(result))
         with suppress(TypeError):  # a result is only shown, so it may be of any type
             result = private_copy(result)

@@ -3,9 +3,9 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -24,11 +24,33 @@ class _WithoutTitles(GenerateJsonSchema):
 
 
 @dataclass(frozen=True)
+class Final:
+    """Wraps a tool's result to say that the episode ends with it."""
+
+    result: object
+
+
+@dataclass(frozen=True)
 class Tool:
+    """A function that the policy may call. Its schema comes from its signature, unless `from_schema` gives one."""
+
     function: Callable[..., object]
     ends_episode: bool = False
     may_block: bool = True
     event: str | None = None
+    parameters: Mapping[str, object] | None = field(default=None, hash=False)  # a JSON schema
+
+    @classmethod
+    def from_schema(cls, schema: ToolSchema, function: Callable[..., object], **options: Any) -> Self:
+        """`schema` is OpenAI's, or its `function` part alone. `function` takes the state, and arguments by name."""
+        described = schema.get("function", schema)
+
+        def named(state: object, /, **arguments: object) -> object:
+            return function(state, **arguments)
+
+        named.__name__, named.__doc__ = described["name"], described.get("description")
+        parameters = {"type": "object", "properties": {}, "required": [], **(described.get("parameters") or {})}
+        return cls(named, parameters=parameters, **options)
 
     @property
     def name(self) -> str:
@@ -37,9 +59,7 @@ class Tool:
     @cached_property
     def schema(self) -> ToolSchema:
         """The OpenAI function schema, from the signature and the docstring."""
-        generated = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
-        parameters = {"type": "object", "properties": generated["properties"], "required": [], **generated}
-        del parameters["title"], parameters["additionalProperties"]
+        parameters = self.parameters or self._from_signature()
         description = " ".join((inspect.getdoc(self.function) or "").split())
         return {
             "type": "function",
@@ -50,11 +70,32 @@ class Tool:
         """The arguments as the function takes them, and as JSON for the log."""
         if not isinstance(arguments, dict):
             raise ToolError("arguments must be an object of named values")
+        if self.parameters:
+            if faults := self.misfits(arguments):
+                raise ToolError(f"bad arguments: {'; '.join(faults[:5])}")
+            return arguments, as_data(arguments)
         try:
             parsed = self._arguments.model_validate(arguments)
         except ValidationError as error:
             raise ToolError(f"bad arguments: {describe(error)}") from None
         return dict(parsed), as_data(parsed.model_dump())
+
+    def misfits(self, arguments: Mapping[str, object], whole: bool = True) -> list[str]:
+        """Against `parameters`. Unless they are `whole`, the arguments may lack what is required."""
+        from jsonschema import Draft202012Validator, validators
+        from referencing import Registry  # an empty one, or a remote $ref would be fetched
+
+        validator = validators.validator_for(self.parameters, Draft202012Validator)(
+            self.parameters, registry=Registry()
+        )
+        errors = (each for each in validator.iter_errors(arguments) if whole or each.validator != "required")
+        return [": ".join([*map(str, each.path), each.message[:200]]) for each in errors]
+
+    def _from_signature(self) -> Mapping[str, object]:
+        generated = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        parameters = {"type": "object", "properties": generated["properties"], "required": [], **generated}
+        del parameters["title"], parameters["additionalProperties"]
+        return parameters
 
     @cached_property
     def _arguments(self) -> type[BaseModel]:

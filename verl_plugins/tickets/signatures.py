@@ -82,6 +82,8 @@ class Signatures:
         schema = self._parameters(tool)[name]
         if "default" in schema and contains(schema["default"], wanted):
             return None
+        if self._tools[tool].parameters:
+            return next((f"refuses {each}" for each in self._tools[tool].misfits({name: wanted}, whole=False)), None)
         try:
             logged = self._as_logged(tool, name, wanted)
         except ValidationError as error:

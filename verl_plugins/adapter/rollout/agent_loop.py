@@ -35,6 +35,7 @@ from .savings import usable_savings
 AGENT_NAME = "ballast"
 STAGE_COLUMN, DRAW_COLUMN, EPISODE_FIELD = "ballast_stage", "ballast_draw", "ballast_episode"
 TASK_COLUMN = "ballast_task"  # a row's position in the data set, when verl draws the tasks
+REPLAY_COLUMN = "ballast_replay"  # as JSON, the turns that a group's first episode repeats, or null
 WHOLE_TASK = -1
 
 
@@ -77,6 +78,8 @@ class EpisodeLoop(AgentLoopBase):
         is_shadow = row["extra_info"].get(ROW_MARKS, {}).get("shadow")
         savings = RolloutSettings() if is_shadow else shared.savings
         turns = self._turn_source(sampling_params, row, ticket.id, savings.share_turns)
+        if replay := not row.get("session_id") and json.loads(row.get(REPLAY_COLUMN, "null")):
+            turns.replay(replay, version=row["global_steps"] - 1)
         episode, attempt = await shared.runner.run(
             ticket, turns.generate, None if stage == WHOLE_TASK else stage, savings
         )
@@ -86,7 +89,9 @@ class EpisodeLoop(AgentLoopBase):
         extra_fields: dict[str, object] = {
             "min_global_steps": min(turns.versions, default=0),
             "max_global_steps": max(turns.versions, default=0),
-            EPISODE_FIELD: json.dumps(_record(episode, attempt, turns.sampled) | turns.costs()),
+            EPISODE_FIELD: json.dumps(
+                _record(episode, attempt, turns.sampled) | turns.costs() | {"replayed": bool(replay)}
+            ),
         }
         extra_fields |= {"reward_extra_info": verdict.columns()} if verdict else {"attempt": attempt_to_json(attempt)}
         return AgentLoopOutput(
@@ -141,10 +146,12 @@ class EpisodeLoop(AgentLoopBase):
 
 
 def _record(episode: Episode, attempt: Attempt, sampled: list[tuple[int, int]]) -> dict[str, object]:
+    tokens = episode.prompt_ids + episode.response_ids
     called = [logged.name for logged in attempt.log if logged.name != MESSAGE_CALL]
     return {
         "spans": episode.spans,
         "sampled": [(start - len(episode.prompt_ids), end - len(episode.prompt_ids)) for start, end in sampled],
+        "turns": [tokens[start:end] for start, end in sampled],
         "ending": episode.ending,
         "counters": episode.counters,
         "tools": [name for name in called if name[:80] not in episode.unknown_tools],

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from collections import deque
 from collections.abc import Mapping
 
 from verl.workers.rollout.llm_server import LLMServerClient
@@ -28,11 +29,18 @@ class TurnSource:
         self.sampled: list[tuple[int, int]] = []  # kept apart from the episode's own mask, to check it against
         self._generated = 0
         self._prefills: list[int] = []
+        self._replayed: deque[Drawn] = deque()
+
+    def replay(self, turns: list[list[int]], version: int) -> None:
+        """These come in place of sampled turns. The trainer fills in their log-probs."""
+        self._replayed += [Drawn(tokens, [0.0] * len(tokens), (version,)) for tokens in turns]
 
     async def generate(self, context: list[int], room: int) -> tuple[list[int], list[float]]:
         if not self.sampled and len(context) > self._max_prompt_tokens:
             raise BadInput(f"a ticket has {len(context)} prompt tokens: raise data.max_prompt_length")
-        if self._siblings:
+        if self._replayed and len(self._replayed[0].token_ids) <= room:
+            drawn = self._replayed.popleft()
+        elif self._siblings:
             drawn = await self._siblings.generate(self._request, context, room, self._rng)
         else:
             drawn = await self._request(context, room, None)

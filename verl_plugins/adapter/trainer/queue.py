@@ -7,7 +7,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import transfer_queue as tq
@@ -25,7 +25,7 @@ from ...run.journal import Segments, Trained
 from ...run.urls import mask_urls
 from ...verifiers import Verdict
 from ..dataset import VerlDataset
-from ..rollout.agent_loop import DRAW_COLUMN, EPISODE_FIELD, STAGE_COLUMN, WHOLE_TASK
+from ..rollout.agent_loop import DRAW_COLUMN, EPISODE_FIELD, REPLAY_COLUMN, STAGE_COLUMN, WHOLE_TASK
 
 POLL_S = 0.1
 TRAIN = "train"
@@ -67,8 +67,9 @@ class GroupQueue:
             self._draws[1][draw.task] += 1
             row = {**marked(self._dataset[draw.task], shadow=False), "uid": uuid4().hex, STAGE_COLUMN: stage}
             row["__rollout_n__"] = draw.rollouts or row.get("__rollout_n__", self._group_size)
-            rows.append(row | {DRAW_COLUMN: self._draws[1][draw.task]})
             self._running[row["uid"]] = (draw, step, int(row["__rollout_n__"]))
+            row["__rollout_n__"] += bool(draw.replay)
+            rows.append(row | {DRAW_COLUMN: self._draws[1][draw.task], REPLAY_COLUMN: json.dumps(draw.replay)})
         batch = tu.get_tensordict(collate_fn(rows))
         tu.assign_non_tensor_data(batch, "global_steps", step)
         self._start(batch)
@@ -90,7 +91,11 @@ class GroupQueue:
         for uid in done:
             draw, step, size = self._running.pop(uid)
             crashed = [Rollout(Verdict.unscorable("the rollout crashed; its traceback is in the log"))]
-            groups.append(FinishedGroup(draw, by_group[uid] + crashed * (size - len(by_group[uid])), step))
+            for each in by_group[uid]:
+                each.length = sum(cast(int, own[key].get("seq_len", 0)) for key in each.keys)
+            fresh = [each for each in by_group[uid] if not each.episode.get("replayed")]
+            replayed = next((each for each in by_group[uid] if each.episode.get("replayed")), None)
+            groups.append(FinishedGroup(draw, fresh + crashed * (size - len(fresh)), step, replayed))
         return groups
 
     def discard(self, rollouts: list[Rollout]) -> None:

@@ -2,9 +2,12 @@
 
 import torch
 import transfer_queue as tq
+from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
+from verl.protocol import DataProto
 from verl.utils.debug import marked_timer
+from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.utils.metric import reduce_metrics
 
 from ...monitors.masks import guard_masks
@@ -20,7 +23,7 @@ def update(
     trainer: VerlStages, batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings, beta: float, metrics: Metrics
 ) -> KVBatchMeta:
     config, timing = trainer.config, trainer.timing_raw
-    full_size = config.actor_rollout_ref.actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
+    full_size = config.actor_rollout_ref.actor.ppo_mini_batch_size * _trained_per_group(config, settings)
     trainer.mini_batches = max(1, round(len(batch) / full_size))
     batch.extra_info["temperature"] = config.actor_rollout_ref.rollout.temperature
     batch = trainer.pad_and_balance(batch, metrics)
@@ -46,6 +49,11 @@ def update(
     return batch
 
 
+def _trained_per_group(config: DictConfig, settings: Settings) -> int:
+    router, size = settings.router, config.actor_rollout_ref.rollout.n
+    return min(size, router.trained_rollouts or size) if router.enable and not router.group_filter else size
+
+
 def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings: Settings) -> bool:
     """A batch's only update computes them anyway. That will do, unless something reads them before it."""
     config = trainer.config
@@ -57,6 +65,7 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings:
         or not settings.runs("call_ratio")  # verl's own loss expects them
         or (correction.rollout_is and not settings.tis.enable)
         or trainer.use_critic
+        or any(rollout.episode.get("replayed") for rollout in rollouts)
         or config.algorithm.use_kl_in_reward
         or config.algorithm.adv_estimator != "grpo"
         or not section.rollout.calculate_log_probs
@@ -75,6 +84,9 @@ def read_for_targets(
     data = dict(stored.to_padded_tensor().items())
     if settings.monitors.mask_guard and settings.runs("monitors"):
         guard_masks(data, [episode.get("sampled") for episode in episodes])
+    if "rollout_log_probs" in data and any(replayed := [bool(each.get("replayed")) for each in episodes]):
+        # No engine sampled these. An importance weight would silence just what the policy has forgotten.
+        data["rollout_log_probs"][replayed] = data["old_log_probs"][replayed]
     return data, [episode.get("spans", ()) for episode in episodes]
 
 
@@ -93,6 +105,8 @@ def _store_targets(
     controller = getattr(trainer, "kl_ctrl_in_reward", None)
     targets, found = compute_targets(data, batch.keys, spans, trainer.config, settings, beta, controller)
     metrics.update(found)
+    if "rollout_log_probs" in data and any(each.episode.get("replayed") for each in rollouts):  # verl's saw zeros
+        metrics.update(calculate_debug_metrics(DataProto.from_dict({**data, "responses": data["response_mask"]})))
     return store_per_token(batch, targets), int(targets["response_mask"].any(1).sum())
 
 

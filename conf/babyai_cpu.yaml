@@ -1,0 +1,16 @@
+# Five BabyAI levels as text. `ballast sft --recipe babyai_cpu` makes the start policy.
+defaults:
+  - tiny
+  - override verifier: environment
+  - _self_
+
+ballast:
+  domain: {target: "verl_plugins.recipes.babyai:DOMAIN"}
+  tickets: {train: 2000, shadow: 300, test: 300}
+  episode: {max_turns: 12}
+  scoring: {success: 0.1}  # BabyAI pays 0.1 to 1 for a mission, by its speed, and otherwise 0
+  sft: {flawed: true, tickets: 8000}
+
+data: {max_prompt_length: 48, max_response_length: 400}
+
+trainer: {experiment_name: babyai_cpu}

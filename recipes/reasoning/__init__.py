@@ -1,0 +1,70 @@
+"""Single-turn questions from reasoning-gym, from easy to out of a tiny model's reach, with its own scoring."""
+
+import itertools
+import string
+import zlib
+from collections import Counter
+from functools import cache
+
+import reasoning_gym
+from reasoning_gym.dataset import ProceduralDataset
+
+from verl_plugins.recipes.tiny.scratch import vocabulary_of
+from verl_plugins.sandbox import Domain, Ticket, Wording
+from verl_plugins.verifiers import MESSAGE_CALL, Attempt, Call
+
+
+def _sizes(terms: int, digits: int) -> dict[str, int]:
+    return {"min_terms": terms, "max_terms": terms, "min_digits": digits, "max_digits": digits}
+
+
+KINDS = {
+    "short_sum": ("chain_sum", _sizes(terms=3, digits=1)),
+    "sum": ("chain_sum", _sizes(terms=2, digits=2)),
+    "gcd": ("gcd", {"max_value": 60}),
+    "spell_backward": ("spell_backward", {"min_word_len": 3, "max_word_len": 6}),
+    "count_bits": ("count_bits", {"max_n": 1000}),
+    "product": ("products", _sizes(terms=2, digits=3)),
+}
+SPLIT_OF_HASH = ("shadow", "test", *["train"] * 4)
+DRAWS_PER_TICKET = 1000
+
+
+@cache
+def _dataset(kind: str, seed: int = 0) -> ProceduralDataset:
+    name, options = KINDS[kind]
+    return reasoning_gym.create_dataset(name, seed=seed * 10**10, size=10**10, **options)
+
+
+def make_ticket(ticket_id: str, split: str, seed: int, index: int) -> Ticket:
+    """A question's text decides its split, since small questions recur."""
+    kind = list(KINDS)[index % len(KINDS)]
+    entries = (_dataset(kind, seed)[index * DRAWS_PER_TICKET + draw] for draw in itertools.count())
+    entry = next(each for each in entries if SPLIT_OF_HASH[zlib.crc32(each["question"].encode()) % 6] == split)
+    answer = Call(name=MESSAGE_CALL, arguments={"text": entry["answer"]})
+    return Ticket(
+        id=ticket_id, kind=kind, prompt=entry["question"], answer=entry["answer"], solution=[answer], meta=entry
+    )
+
+
+class OwnScore:
+    """The verifier: each data set's own `score_answer`."""
+
+    runs_inline = True
+
+    def verify(self, attempt: Attempt) -> float:
+        return float(_dataset(attempt.kind).score_answer(attempt.response, attempt.extra_info))
+
+
+def _vocabulary() -> list[str]:
+    """The words that every question of a kind has. Numbers and other words are spelt out."""
+    fixed = []
+    for kind in KINDS:
+        counts = Counter(
+            word for index in range(8) for word in dict.fromkeys(_dataset(kind)[index]["question"].split())
+        )
+        fixed += [word for word, count in counts.items() if count == 8]
+    return vocabulary_of([*fixed, *string.digits])
+
+
+DOMAIN = Domain([], wordings={"plain": Wording(vocabulary=_vocabulary())}, make_ticket=make_ticket, has_customer=False)

@@ -1,0 +1,1 @@
+"""Environments for tools and tasks that already exist elsewhere."""
