@@ -1,4 +1,4 @@
-"""Episodes through verl's real token builder."""
+"""Episodes through a real chat template."""
 
 import asyncio
 import copy
@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from verl_plugins.adapter.rollout.chat import ChatTokenizer
+from verl_plugins.episodes.chat import ChatTokenizer
 from verl_plugins.episodes.formats import write_call
 from verl_plugins.episodes.runner import EpisodeRunner
 from verl_plugins.errors import BadInput

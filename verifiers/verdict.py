@@ -29,6 +29,11 @@ class Verdict:
         scores = list(self.stage_scores.values())
         return next((index for index, score in enumerate(scores) if score < 1), len(scores))
 
+    @property
+    def reasons(self) -> list[str]:
+        """Why it is short of full marks: the guardrails that tripped, or else the first check that failed."""
+        return list(self.guardrails) or [f"not {name}" for name, passed in self.checks.items() if not passed][:1]
+
     def columns(self) -> dict[str, float | str]:
         """The same keys and types for every verdict: verl takes a batch's columns from its first row."""
         return {"score": float(self.reward or 0), "scorable": self.reward is not None, "verdict": self.to_json()}

@@ -68,7 +68,7 @@ def _reasons(verdicts: Sequence[Verdict], success: float) -> dict[str, int]:
     reasons: Counter[str] = Counter()
     for verdict in verdicts:
         if verdict.reward is not None and not reaches(verdict.reward, success):
-            reasons.update(verdict.guardrails or [f"not {name}" for name, ok in verdict.checks.items() if not ok][:1])
+            reasons.update(verdict.reasons)
     return dict(reasons.most_common())
 
 

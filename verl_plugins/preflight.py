@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from omegaconf import DictConfig
 
 from .config import plain
-from .episodes.formats import format_of
+from .episodes.formats import AUTO, dialect_of
 from .errors import BadInput
 from .loading import load_domain, load_verifier
 from .notices import unscored_assertions
@@ -23,7 +23,9 @@ def check_config(config: DictConfig) -> tuple[Settings, list[str]]:
     settings = Settings.parse(plain(config.ballast))
     plan = make_plan(config, settings)
     RunParts(settings)
-    format_of(settings.episode.call_format)
+    dialect_of(own := settings.episode.call_format)
+    if "agent_loop" in config.data and (named := config.actor_rollout_ref.rollout.multi_turn.format) not in (AUTO, own):
+        raise BadInput(f"multi_turn.format={named} and ballast.episode.call_format={own} disagree: set only one")
     for section in _verifier_sections(config, settings).values():
         load_verifier(section, settings.scoring)
     notices = []

@@ -12,7 +12,7 @@ from .verifiers.attempt import StrictModel
 Level = Literal["token", "tool_call", "trajectory"]
 Form = Literal["product", "geometric"]
 Section = dict[str, Any]  # `_target_`, which names a class, and its arguments
-CallFormat = Literal["hermes", "qwen3_coder", "compact"] | Section
+CallFormat = str | Section
 
 
 class DomainSettings(StrictModel):
@@ -20,12 +20,22 @@ class DomainSettings(StrictModel):
 
     target: str | None = None
     """The Domain, as `package.module:NAME` or `file.py:NAME`. Leave it unset for a plain verl data set."""
+    environment: Section | None = None
+    """[An environment](environments.md), such as an MCP server, whose tools are added to any of the target's."""
+    policy: str | None = None
+    """The system prompt, in place of the domain's own."""
+    verl_tools: dict[str, str | None] = Field(default_factory=dict)
+    """The paths of verl's own tools. A recipe fills them in from `actor_rollout_ref.rollout.multi_turn`."""
     wording: str | None = None
     """Which of the domain's wordings to use. The default is its first."""
     disabled_tools: list[str] = Field(default_factory=list)
     """Tools that the model is not given. Tickets that need one wait in quarantine."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Your own values, for a target that is a function of the settings."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.target or self.environment or any(self.verl_tools.values()))
 
 
 class CustomerSettings(StrictModel):
@@ -71,14 +81,16 @@ class TicketSettings(StrictModel):
 class EpisodeSettings(StrictModel):
     """The form and the limits of [an episode](tickets.md#an-episode)."""
 
-    call_format: CallFormat = "hermes"
-    """How calls are written: `hermes`, `qwen3_coder`, `compact`, or [your own class](extending.md)."""
+    call_format: CallFormat = "auto"
+    """[How calls are written](tool-calls.md#formats). `auto` takes the format of the model's chat template."""
     tools_in: Literal["template", "system_prompt", "signatures", "nowhere"] = "template"
     """Where tools are listed: `template`, `system_prompt`, `signatures` or `nowhere`."""
     max_turns: int = Field(default=32, ge=1)
     """An episode ends after this many turns of the model."""
     max_turn_tokens: int = Field(default=512, ge=1)
-    """An episode ends at a turn that reaches this many tokens."""
+    """An episode ends at a turn that reaches this many tokens, not counting its thinking."""
+    max_thinking_tokens: int = Field(default=4096, ge=1)
+    """Thinking that reaches this many tokens is closed, and the model must answer."""
     max_calls_per_turn: int = Field(default=16, ge=1)
     """The most calls of one turn that are run."""
     max_result_chars: int = Field(default=16_000, ge=100)

@@ -18,7 +18,7 @@ from verl_plugins.verifiers import Call
 
 LEVELS = ("GoToObj", "GoToLocalS6N3", "PickupDist", "OpenRedDoor", "PutNextLocalS5N3")
 THINGS = [OBJECT_TO_IDX[name] for name in ("door", "key", "ball", "box")]
-MAX_STEPS, RANDOM_STEPS = 16, 0.3  # of a demonstration; the share of a flawed one's steps
+MAX_STEPS, RANDOM_STEPS = 16, 0.6  # of a demonstration; the share of a flawed one's steps
 
 
 def describe(observation: Mapping[str, Any]) -> str:

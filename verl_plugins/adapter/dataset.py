@@ -13,6 +13,7 @@ from ..reward import marked
 from ..settings import Settings
 from ..tickets import load_tickets
 from .rollout.agent_loop import AGENT_NAME  # agent workers import the data set's class, and so register the loop
+from .rollout.own_loop import OWN_LOOP
 
 
 class TicketDataset(Dataset[dict[str, object]]):
@@ -20,6 +21,7 @@ class TicketDataset(Dataset[dict[str, object]]):
 
     def __init__(self, data_files: str | Sequence[str], config: DictConfig, max_samples: int = -1, **_: object) -> None:
         settings = Settings.parse(plain(config.ballast))
+        self._agent_name = AGENT_NAME if config.get("agent_loop", AGENT_NAME) == AGENT_NAME else OWN_LOOP
         self.domain = load_domain(settings)
         tickets = load_tickets(plain(data_files), self.domain, settings.tickets)
         self.tickets = tickets[:max_samples] if max_samples > 0 else tickets
@@ -32,7 +34,8 @@ class TicketDataset(Dataset[dict[str, object]]):
         return {
             "raw_prompt": self.domain.opening_messages(ticket),
             "data_source": ticket.kind,
-            "agent_name": AGENT_NAME,
+            "agent_name": self._agent_name,
+            "tools_kwargs": ticket.meta.get("tools_kwargs") or {},
             "index": index,
             # As a string, nested records cross Arrow and NumPy unchanged and cannot be shared between siblings.
             "reward_model": {"ground_truth": ticket.model_dump_json()},

@@ -11,6 +11,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutp
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
+from ..episodes.splitting import TurnSplitter
 from ..tickets.sources import reading_once
 
 Metrics = dict[str, Any]
@@ -38,6 +39,7 @@ class VerlStages(StockStages):
 
     mini_batches = 1  # how many the next batch will be cut into
     hooks: StepHooks | None = None
+    splitter: TurnSplitter | None = None  # finds the calls in the rollouts of an agent loop that records none
 
     def stock_step(self, metrics: Metrics, hooks: StepHooks) -> KVBatchMeta:
         self.hooks = hooks
@@ -118,6 +120,13 @@ class VerlStages(StockStages):
         return dp_size * math.lcm(update, *scoring)
 
 
+def registered_loop(name: str) -> Mapping[str, object]:
+    """An agent loop's `_target_` and its arguments."""
+    if name not in _agent_loop_registry:
+        raise ValueError(f"no agent loop is named {name!r}: list yours in agent.agent_loop_config_path")
+    return _agent_loop_registry[name]
+
+
 _AgentWorker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray does not let an actor class be subclassed
 
 
@@ -134,10 +143,10 @@ class WorkerStages(_AgentWorker):
         await super()._run_agent_loop(params, trajectory, agent_name=agent_name, trace=False, **row)
 
     def loop_class(self, agent_name: str) -> type[AgentLoopBase]:
-        return get_class(_agent_loop_registry[agent_name]["_target_"])
+        return get_class(str(registered_loop(agent_name)["_target_"]))
 
-    async def score(self, output: AgentLoopOutput, row: Mapping[str, object]) -> None:
-        await self._compute_score([output], kwargs=row)
+    async def score(self, outputs: list[AgentLoopOutput], row: Mapping[str, object]) -> None:
+        await self._compute_score(outputs if isinstance(outputs, list) else [outputs], kwargs=row)
 
     async def _run_prompt(
         self, prompt: dict[str, Any], params: dict[str, object], trajectory: dict[str, object], trace: bool

@@ -62,16 +62,35 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--out", type=Path, help="default: runs/EXPERIMENT_sft")
 
-    def with_policy(name: str, summary: str) -> argparse.ArgumentParser:
+    def with_policy(name: str, summary: str, nargs: str | None = None) -> argparse.ArgumentParser:
         sub = command(name, summary)
-        sub.add_argument("model", help="a run, a checkpoint, a model's folder or hub name, or 'start' for the recipe's")
+        sub.add_argument(
+            "model", nargs=nargs, help="a run, a checkpoint, a model's folder or hub name, or 'start' for the recipe's"
+        )
         sub.add_argument("--tickets", help="a file, or split:NAME; default: split:test, or failing that split:shadow")
         sub.add_argument("--temperature", type=_at_least(0.0), default=1.0, help="0 is greedy")
         sub.add_argument("--seed", type=int, default=0)
         return sub
 
-    sub = with_policy("eval", "measure a policy by kind")
+    sub = with_policy("eval", "measure a policy by kind, in this process or behind an OpenAI-compatible API", nargs="?")
+    sub.add_argument("--url", help="the base of the API, which usually ends in /v1")
+    sub.add_argument("--model", dest="served_model", metavar="NAME", help="the model's name at --url")
+    sub.add_argument("--api-key-env", metavar="NAME", help="the environment variable that holds the API's key")
+    sub.add_argument("--concurrency", type=_at_least(1), help="episodes at once; default: 16 with --url, or what fits")
+    sub.add_argument(
+        "--save", type=Path, metavar="FILE", help="keep each episode; run it again to go on where it stopped"
+    )
     sub.add_argument("--samples", "-k", type=_at_least(1), default=4, help="rollouts per ticket: the k of pass^k")
+
+    sub = command("compare", "the paired difference between two evaluations that --save kept", recipe=None)
+    sub.add_argument("first", type=Path, metavar="A")
+    sub.add_argument("second", type=Path, metavar="B")
+
+    sub = command("episodes", "print a run's kept episodes, with the checks that failed", recipe=None)
+    sub.add_argument("run", type=Path, help="a run's folder, or a file from eval --save")
+    sub.add_argument("--kind")
+    sub.add_argument("--failed", action="store_true", help="only those that failed")
+    sub.add_argument("--count", type=_at_least(1), default=5, help="how many, the latest last (default: %(default)s)")
 
     sub = with_policy("play", "show one episode turn by turn, with its verdict")
     sub.add_argument("--ticket", metavar="ID", help="default: the first")
@@ -82,7 +101,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", type=Path, required=True)
     sub.add_argument("--checkpoint", help="best, last or a step; default: best, or failing that last")
 
-    sub = command("score", "replay recorded calls and score them")
+    sub = command("score", "replay recorded calls, or OpenAI messages, and score them")
     sub.add_argument("episodes", type=Path)
     sub.add_argument("--tickets", help="the file that holds these tasks; default: the recipe's tickets")
 

@@ -10,11 +10,9 @@ from collections.abc import Callable
 from ..episodes.protocols import Message, Turn
 from ..errors import BadInput
 from ..sandbox import Ticket
-from ..sandbox.customer import Reply
+from ..sandbox.customer import Reply, as_reply
 from ..tickets import load_tickets
 from ..verifiers import Verdict
-from ..verifiers.conversation import CONFIRMED, WITHDREW
-from ..verifiers.english.consent import agrees, declines
 from .eval import default_tickets
 from .output import printable
 from .policy import LocalPolicy
@@ -33,7 +31,7 @@ class KeyboardCustomer:
     async def reply(self, message: str, acted: bool) -> Reply:
         if (text := _typed()) is None:
             return Reply("", leaves=True)
-        return Reply(text, CONFIRMED if agrees(text) else WITHDREW if declines(text) else None)
+        return as_reply(text)
 
 
 def run(args: Namespace) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 
 from ..config import plain
+from ..episodes.chat import ChatTokenizer
 from ..episodes.record import Episode
 from ..episodes.runner import EpisodeRunner
 from ..errors import BadInput
-from ..loading import load_domain
 from ..prefixes.precision import is_small
 from ..preflight import endpoint_faults
 from ..sampling.batcher import Batcher
@@ -39,11 +39,7 @@ class LocalPolicy:
         if is_small(model):
             torch.set_num_threads(1)  # more would only wait for each other
 
-        from ..adapter.rollout.chat import (
-            ChatTokenizer,  # after the model, so that a wrong name is refused before verl loads
-        )
-
-        domain, episode = load_domain(recipe.settings, live=customer is None), recipe.settings.episode
+        domain, episode = recipe.playable_domain(live=customer is None), recipe.settings.episode
         domain.make_customer = customer or domain.make_customer
         chat_tokenizer = ChatTokenizer(tokenizer, domain, episode, plain(config.data.apply_chat_template_kwargs))
         self.runner = EpisodeRunner(domain, chat_tokenizer, episode, config.data.max_response_length)

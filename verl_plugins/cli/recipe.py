@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
@@ -18,6 +18,7 @@ from ..errors import BadInput
 from ..loading import load_domain, load_verifier
 from ..sandbox import Domain
 from ..settings import Settings
+from ..tickets.rows import RowDomain
 from ..verifiers import GuardedVerifier
 
 _VERL_ONLY = re.compile(
@@ -36,7 +37,17 @@ class Recipe:
 
     @cached_property
     def domain(self) -> Domain:
-        return load_domain(self.settings)
+        return self.playable_domain(live=False)
+
+    @property
+    def has_tickets(self) -> bool:
+        """If not, its tasks are the rows of a plain verl data set."""
+        return bool(
+            OmegaConf.select(self.config, "data.custom_cls.name") == "TicketDataset" or self.settings.domain.is_set
+        )
+
+    def playable_domain(self, live: bool) -> Domain:
+        return load_domain(self.settings, live) if self.has_tickets else RowDomain()
 
     def verifier(self) -> GuardedVerifier:
         try:
@@ -53,6 +64,7 @@ def load_recipe(
     `beside` is a folder of the user's own configs, as Hydra's `--config-dir`.
     """
     register()
+    with_verl = with_verl or any(".multi_turn." in each for each in overrides)  # it names tools, and their format
     if not with_verl:
         overrides = [each for each in overrides if not _VERL_ONLY.match(each)]
     folder = verl_configs() if with_verl else PACKAGE / "conf" / "without_verl"

@@ -1,9 +1,11 @@
 """`ballast score`"""
 
 import asyncio
+import copy
 import json
+import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,15 +14,20 @@ from ..episodes.replay import replay
 from ..errors import BadInput, Outage
 from ..files import read_jsonl
 from ..notices import unscored_assertions
+from ..routing.group import reaches
 from ..run.notices import warn
 from ..sandbox import Ticket
+from ..sandbox.customer import RecordedCustomer
 from ..tickets import SPLIT, find_generated, fixed_tickets, load_tickets
-from ..verifiers import Verdict
-from ..verifiers.attempt import Tables
+from ..verifiers import MESSAGE_CALL, Verdict
+from ..verifiers.attempt import Record, Tables
+from ..verifiers.conversation import BESIDE_CALL
+from ..verifiers.thinking import without_thinking
 from .output import print_table, printable
 from .recipe import Recipe, load_recipe
 
 Calls = list[tuple[str, object]]
+Recorded = tuple[Ticket, Calls, list[str] | None]  # with the customer's own replies, if they were logged
 
 
 def run(args: Namespace) -> None:
@@ -29,7 +36,7 @@ def run(args: Namespace) -> None:
     episodes = [_episode(place, row, find) for place, row in read_jsonl(args.episodes)]
     if not episodes:
         raise BadInput(f"{args.episodes}: holds no episodes")
-    tickets = {ticket.id: ticket for ticket, _ in episodes}
+    tickets = {ticket.id: ticket for ticket, *_ in episodes}
     if notice := unscored_assertions(tickets.values(), recipe.config.get("verifier")):
         warn(printable(notice))
     lines = asyncio.run(_score(recipe, episodes))
@@ -37,6 +44,7 @@ def run(args: Namespace) -> None:
         print("\n".join(map(json.dumps, lines)))
     else:
         print_table(("task", "reward", "calls ok", "why"), map(_summary, lines))
+    print(_totals(lines, recipe.settings.scoring.success), file=sys.stderr if args.json else sys.stdout)
 
 
 def ticket_finder(recipe: Recipe, file: str | None) -> Callable[[str], Ticket | None]:
@@ -49,15 +57,39 @@ def ticket_finder(recipe: Recipe, file: str | None) -> Callable[[str], Ticket | 
     return cache(lambda task_id: known.get(task_id) or find_generated(domain, task_id))
 
 
-def _episode(place: str, row: Mapping[str, object], find: Callable[[str], Ticket | None]) -> tuple[Ticket, Calls]:
-    calls = row.get("calls")
+def _episode(place: str, row: Record, find: Callable[[str], Ticket | None]) -> Recorded:
+    calls, replies = row.get("calls"), None
+    if calls is None and "messages" in row:
+        try:
+            calls, replies = _from_messages(row["messages"])
+        except (AttributeError, LookupError, TypeError):
+            raise BadInput(f"{place}: messages must be a list of OpenAI chat messages") from None
     if "task_id" not in row or not isinstance(calls, list):
-        raise BadInput(f"{place}: a line needs a task_id and a list of calls")
+        raise BadInput(f"{place}: a line needs a task_id and a list of calls or of messages")
     if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
         raise BadInput(f"{place}: each call must be an object with a name")
     if (ticket := find(str(row["task_id"]))) is None:
         raise BadInput(f"{place}: no ticket has the id {row['task_id']!r}; name its file with --tickets")
-    return ticket, [(call["name"], _arguments(call.get("arguments", {}))) for call in calls]
+    return ticket, [(call["name"], _arguments(call.get("arguments", {}))) for call in calls], replies
+
+
+def _from_messages(messages: list[Record]) -> tuple[list[Record], list[str]]:
+    """The agent's calls and messages, and the customer's reply to each message. Tools run again, so results go."""
+    calls: list[Record] = []
+    replies: list[str] = []
+    for message in messages:
+        role, content = message["role"].strip().lower(), message.get("content") or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        if role == "assistant":
+            made, text = [each["function"] for each in message.get("tool_calls") or ()], without_thinking(text)
+            if text or not made:
+                calls.append(
+                    {"name": MESSAGE_CALL, "arguments": {"text": text} | ({BESIDE_CALL: True} if made else {})}
+                )
+            calls, replies = calls + made, replies + [""] * (not made)
+        elif role == "user" and replies:
+            replies[-1] = f"{replies[-1]} {text}".strip()
+    return calls, replies
 
 
 def _arguments(given: object) -> object:
@@ -68,13 +100,16 @@ def _arguments(given: object) -> object:
         return given
 
 
-async def _score(recipe: Recipe, episodes: list[tuple[Ticket, Calls]]) -> list[dict[str, object]]:
+async def _score(recipe: Recipe, episodes: list[Recorded]) -> list[dict[str, object]]:
     verifier, lines = recipe.verifier(), []
     try:
-        for ticket, calls in episodes:
+        for ticket, calls, replies in episodes:
+            domain = copy.copy(recipe.domain)
+            if replies is not None:
+                domain.make_customer = lambda *_, said=replies: RecordedCustomer(said)
             changed: Tables = {}
             try:
-                attempt = await replay(recipe.domain, ticket, calls, recipe.settings.episode.tool_timeout_s)
+                attempt = await replay(domain, ticket, calls, recipe.settings.episode.tool_timeout_s)
                 verdict, ok = await verifier.verify(attempt), [logged.ok for logged in attempt.log]
                 for (table, key), fields in attempt.changed_fields().items():
                     changed.setdefault(table, {})[key] = fields
@@ -96,3 +131,10 @@ def _summary(line: dict[str, Any]) -> tuple[str, ...]:
     why = line["error"] or ", ".join(line["guardrails"] or failed) or "solved"
     reward = "-" if line["reward"] is None else f"{line['reward']:.2f}"
     return line["task_id"], reward, f"{sum(line['ok'])}/{len(line['ok'])}", why
+
+
+def _totals(lines: list[Record], success: float) -> str:
+    rewards = [line["reward"] for line in lines if line["reward"] is not None]
+    solved, count = sum(reaches(each, success) for each in rewards), max(len(rewards), 1)
+    figures = f"{solved} solved ({solved / count:.0%}), mean reward {sum(rewards) / count:.2f}"
+    return f"Total: {len(lines)} episodes, {figures}, {len(lines) - len(rewards)} unscorable."

@@ -11,7 +11,7 @@ from ..config import plain
 from ..errors import BadInput
 from ..tickets import load_tickets
 from ..warmstart import UNFINISHED
-from ..warmstart.chats import Chat, Example, read_chats, tokenise
+from ..warmstart.chats import Chat, Example, read_chats, sequences
 from ..warmstart.demonstrations import demonstrations
 from .recipe import Recipe, load_recipe
 
@@ -65,7 +65,7 @@ def _warm_start(recipe: Recipe, chats: list[Chat], out: Path) -> None:
 
 
 def _examples(recipe: Recipe, chats: list[Chat], tokenizer: object) -> list[Example]:
-    from ..adapter.rollout.chat import ChatTokenizer
+    from ..episodes.chat import ChatTokenizer
 
     episode, template_kwargs = recipe.settings.episode, plain(recipe.config.data.apply_chat_template_kwargs)
     # The prompt is that of the episodes, unless a conversation uses a tool that they have switched off.
@@ -74,4 +74,5 @@ def _examples(recipe: Recipe, chats: list[Chat], tokenizer: object) -> list[Exam
     chat_tokenizer = ChatTokenizer(
         tokenizer, recipe.domain.configured() if uses_disabled else recipe.domain, episode, template_kwargs
     )
-    return [tokenise(chat, chat_tokenizer, episode.call_format, recipe.domain.wording.system_prompt) for chat in chats]
+    policy = recipe.domain.wording.system_prompt
+    return [each for chat in chats for each in sequences(chat, chat_tokenizer, chat_tokenizer.call_format, policy)]

@@ -36,7 +36,7 @@ RENAMED = {
     "adapter.launch": dict.fromkeys(("Launch", "prepare", "prepare_place"), "adapter.launch.callback"),
     "adapter.local.engine": {"packed_attention": "compat.attention"},
     "adapter.local.server": {"CpuServer": "compat.server", "quantised": "recipes.faults"},
-    "adapter.rollout.chat": {"ChatCodec": "adapter.rollout.chat:ChatTokenizer"},
+    "adapter.rollout.chat": {"ChatCodec": "episodes.chat:ChatTokenizer"},
     "adapter.rollout.savings": {"usable_thrift": "adapter.rollout.savings:usable_savings"},
     "adapter.trainer": {f"Ballast{mode}Trainer": "adapter.trainer.loop" for mode in ("", "Sync", "Async")},
     "episodes.formats": {"read_compact": "recipes.tiny.calls"},

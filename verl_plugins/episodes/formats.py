@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
+from ..errors import BadInput
 from ..parts import build_part
 from ..sandbox.tools import ToolSchema
 from ..settings import CallFormat
 from ..verifiers import MESSAGE_CALL, Call
+from .bodies import Body, Parameters
+from .dialects import DIALECTS, Dialect
 
-TAGS = dict.fromkeys(("hermes", "qwen3_coder"), ("<tool_call>", "</tool_call>"))
+AUTO = "auto"  # the format of the model's chat template; without a template, hermes
+TAGS = {name: (each.opening, each.closing) for name, each in DIALECTS.items()}
 NAMED = {"compact": "verl_plugins.recipes.tiny.calls:CompactFormat"}
 
 
@@ -31,7 +35,7 @@ class ToolCallFormat(Protocol):
 
 
 def format_of(call_format: CallFormat) -> ToolCallFormat | None:
-    """None for one that `TurnReader` reads itself."""
+    """None for one of the `DIALECTS`."""
     if not isinstance(call_format, str):
         return _built(json.dumps(call_format))
     return format_of({"_target_": NAMED[call_format]}) if call_format in NAMED else None
@@ -42,27 +46,54 @@ def _built(section: str) -> ToolCallFormat:
     return build_part("ballast.episode.call_format", json.loads(section), ToolCallFormat)
 
 
+def dialect_of(call_format: CallFormat, schemas: Sequence[ToolSchema] = ()) -> Dialect:
+    if not (own := format_of(call_format)):
+        if (dialect := DIALECTS.get("hermes" if call_format == AUTO else str(call_format))) is None:
+            raise BadInput(f"there is no call_format {call_format!r}: choose from {', '.join([*DIALECTS, *NAMED])}")
+        return dialect
+    reading = own.for_tools(schemas) if schemas and hasattr(own, "for_tools") else own
+    return Dialect(own.opening, own.closing, partial(_read_up_to_tag, reading), own.write)
+
+
+def _read_up_to_tag(own: ToolCallFormat, text: str, cursor: int, _: Parameters) -> Body:
+    body, closed, _rest = text[cursor:].partition(own.closing)
+    if not closed or (own.opening != own.closing and own.opening in body):
+        return "", None, cursor
+    try:
+        call = own.read(body)
+    except ValueError:
+        return "", None, cursor + len(body)
+    return call.name, call.arguments, cursor + len(body)
+
+
 def tags_of(call_format: CallFormat) -> tuple[str, str]:
-    own = format_of(call_format)
-    return (own.opening, own.closing) if own else TAGS[str(call_format)]
+    dialect = dialect_of(call_format)
+    return dialect.opening, dialect.closing
 
 
 def write_call(call: Call, call_format: CallFormat) -> str:
     """The text of a turn that makes this call."""
-    if call.name == MESSAGE_CALL:
-        return str(call.arguments["text"])
-    if own := format_of(call_format):
-        return f"{own.opening}{own.write(call)}{own.closing}"
-    opening, closing = tags_of(call_format)
-    if call_format == "hermes":
-        body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-    else:
-        values = {
-            name: value if isinstance(value, str) else json.dumps(value) for name, value in call.arguments.items()
-        }
-        parameters = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
-        body = f"<function={call.name}>\n{parameters}</function>"
-    return f"{opening}\n{body}\n{closing}"
+    return write_turn("", [call], call_format)
+
+
+def write_turn(message: str, calls: Sequence[Call], call_format: CallFormat) -> str:
+    dialect = dialect_of(call_format)
+    said = "\n".join(
+        filter(None, [message, *(str(each.arguments["text"]) for each in calls if each.name == MESSAGE_CALL)])
+    )
+    written = [
+        f"{dialect.opening}{dialect.write(each)}{dialect.closing}" for each in calls if each.name != MESSAGE_CALL
+    ]
+    if not written:
+        return dialect.message_start + said
+    said = "" if dialect.message_start else said  # such a model has no place for text beside a call
+    return "\n".join(filter(None, [said, "\n".join(written).join(dialect.section)]))
+
+
+def listing_of(schemas: Sequence[ToolSchema], call_format: CallFormat, tools_in: str) -> str:
+    """What `tools_in` adds to the system prompt."""
+    is_listed = schemas and tools_in in ("system_prompt", "signatures")
+    return describe_tools(schemas, call_format, tools_in == "signatures") if is_listed else ""
 
 
 def describe_tools(schemas: Sequence[ToolSchema], call_format: CallFormat, as_signatures: bool = False) -> str:

@@ -1,7 +1,7 @@
 """What an episode leaves behind."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from .protocols import Message
@@ -17,6 +17,8 @@ class Span(NamedTuple):
 
 @dataclass
 class Episode:
+    """Its tokens are those of its latest sequence. There is only one, unless the template drops earlier thinking."""
+
     prompt_ids: list[int]
     messages: list[Message]
     response_ids: list[int] = field(default_factory=list)
@@ -29,6 +31,17 @@ class Episode:
     counters: Counter[str] = field(default_factory=Counter)
     unknown_tools: list[str] = field(default_factory=list)
     refused_calls: int = 0  # malformed, so the sandbox never saw them
+    conversation: list[Message] = field(default_factory=list)  # `messages` in OpenAI's format, with calls parsed
+    earlier: list["Episode"] = field(default_factory=list)  # of these, only the tokens count
+
+    @property
+    def length(self) -> int:
+        """Of the context, after the first prompt."""
+        return len(self.prompt_ids) + len(self.response_ids) - len([*self.earlier, self][0].prompt_ids)
+
+    def start_sequence(self, context: list[int]) -> None:
+        self.earlier.append(replace(self, earlier=[]))
+        self.prompt_ids, self.response_ids, self.response_mask, self.log_probs, self.spans = context, [], [], [], []
 
     def add_generated(self, token_ids: list[int], log_probs: list[float], calls: list[tuple[int, int]]) -> None:
         offset, cursor = len(self.response_ids), 0

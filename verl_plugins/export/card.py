@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from ..episodes.dialects import DIALECTS
+from ..episodes.formats import AUTO
 from ..monitors.window import Data, under
 
 SHADOW = "ballast/shadow/success"
@@ -46,7 +48,7 @@ def _serving(name: str, prompt: dict[str, Any]) -> list[str]:
     command = ["vllm", "serve", f"./{name}"]
     notes = "Send `system_prompt.txt` as the system message. " if prompt.get("system_prompt") else ""
     if prompt.get("tools_in") == "template":
-        command += ["--enable-auto-tool-choice", "--tool-call-parser", prompt["call_format"]]
+        command += ["--enable-auto-tool-choice", "--tool-call-parser", _vllm_parser(prompt["call_format"])]
         notes += "Send `tools.json` as the request's `tools`."
     elif prompt:
         notes += (
@@ -56,6 +58,11 @@ def _serving(name: str, prompt: dict[str, Any]) -> list[str]:
         )
     indented = "\n".join(f"    {line}" for line in shlex.join(command).splitlines())
     return [indented, *filter(None, [notes.strip()])]
+
+
+def _vllm_parser(call_format: str) -> str:
+    name = "hermes" if call_format == AUTO else call_format
+    return (DIALECTS[name].vllm_parser if name in DIALECTS else None) or name
 
 
 def _as_text(text: str) -> str:

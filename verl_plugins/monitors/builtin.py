@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ..settings import Settings
 from . import hacking, learning
 from .protocol import Monitor
+from .stuck import STUCK, StuckKinds
 from .window import Data, Finding, Window
 
 Check = Callable[[Window, Settings], Finding | None]
@@ -93,4 +94,5 @@ def built_in(settings: Settings) -> dict[str, Monitor]:
         "entropy": Entropy(settings),
         "shadow_gap": Windowed(hacking.check_shadow_gap, settings),
         **{name: BusinessMetric(name, settings) for name in limits.business},
+        STUCK: StuckKinds(),
     }

@@ -44,7 +44,10 @@ class Verifier(Plugin):
     def changes(self) -> Changes:
         function = self.config.reward.custom_reward_function
         scored_in_sandbox = self.config.data.custom_cls.name == "TicketDataset" and not self.own_choice()
-        if scored_in_sandbox or function.path == REWARD_FUNCTION:
+        manager = self.rollout.agent.get("agent_loop_manager_class")
+        if (
+            scored_in_sandbox and (not manager or manager.startswith("verl_plugins."))
+        ) or function.path == REWARD_FUNCTION:
             return {}
         values = {"path": REWARD_FUNCTION, "name": "compute_score"}
         values |= {"reward_kwargs.verifier": "${verifier}", "reward_kwargs.ballast": "${ballast}"}
@@ -82,6 +85,8 @@ class Router(Plugin):
         algorithm = self.config.algorithm
         if algorithm.adv_estimator != "grpo" and self.settings.router.enable:  # others need their whole sample
             changes |= {"ballast.router.trained_rollouts": None, "ballast.router.replay_share": 0.0}
+        if self.config.data.get("agent_loop", "ballast") != "ballast":  # only Ballast's loop can stop at a stage
+            changes["ballast.router.stages"] = False
         if algorithm.rollout_correction.bypass_mode:  # a replayed episode has no log-probs from the engine
             changes["ballast.router.replay_share"] = 0.0
         return changes
@@ -142,7 +147,7 @@ class Tis(Plugin):
 class CallRatio(Plugin):
     """Replaces PPO's ratio for each token with one for each tool call."""
 
-    name, purpose = "call_ratio", "clips one ratio for each tool call that Ballast's agent loop has marked"
+    name, purpose = "call_ratio", "clips one ratio for each tool call"
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

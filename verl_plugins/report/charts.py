@@ -1,14 +1,20 @@
 """A run's metrics as Plotly figures."""
 
 import html
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..monitors.averages import mean
 from ..run.reading import RunRecord
+from ..verifiers.attempt import Record
 
 MAX_POINTS, MAX_LINES = 400, 16
+GUARDRAILS = "ballast/guardrail/"
+DASHES = ("solid", "dash", "dot", "dashdot")
+COLOURS = ("#1f77b4", "#e07b00", "#2c9a2c", "#d62728", "#8a5fbf", "#8c564b", "#d45fb0", "#666666", "#999900", "#13a5b5")
 
 
 @dataclass(frozen=True)
@@ -40,18 +46,41 @@ CHARTS = (
     ),
     Chart("Entropy", {"over actions": "ballast/action_entropy", "per token": "actor/entropy"}, right=("per token",)),
     Chart("Transfer rate", {"training": "ballast/transfer_rate", "shadow": "ballast/shadow/transfer_rate"}),
+    Chart("Guardrails, as a share of training episodes", {"": GUARDRAILS}),
 )
 STOCK_REWARD = Chart("Training reward", {"training": "critic/score/mean"})
 
 
-def figures(run: RunRecord) -> list[dict[str, object]]:
+def figures(run: RunRecord) -> list[Record]:
     series: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
     for step, data in run.rows:
         for name, value in data.items():
             if value is not None:
                 series[name].append((step, value))
+    played = [step for step, _ in series.get("ballast/episodes", ())]
+    for name in [each for each in series if each.startswith(GUARDRAILS)]:  # one that did not trip is not logged
+        series[name] = sorted((dict.fromkeys(played, 0.0) | dict(series[name])).items())
     charts = CHARTS if "ballast/reward" in series else (STOCK_REWARD, *CHARTS[1:])
     return [{"title": chart.title, "data": _traces(chart, series)} for chart in charts]
+
+
+def overlaid(runs: Sequence[RunRecord], names: Sequence[str]) -> list[dict[str, object]]:
+    """Several runs on the same axes: a colour for each line, and a dash for each run."""
+    merged = []
+    for charts in zip(*map(figures, runs), strict=True):
+        labels = list(dict.fromkeys(trace["name"] for chart in charts for trace in chart["data"]))
+        traces = [
+            {key: value for key, value in trace.items() if key != "stackgroup"}
+            | {
+                "name": f"{html.escape(name, quote=False)}: {trace['name']}",
+                "mode": "lines+markers" if len(trace["x"]) < 15 else "lines",
+                "line": {"dash": dash, "color": COLOURS[labels.index(trace["name"]) % len(COLOURS)]},
+            }
+            for chart, name, dash in zip(charts, names, itertools.cycle(DASHES), strict=False)
+            for trace in chart["data"]
+        ]
+        merged.append({"title": charts[0]["title"], "data": traces})
+    return merged
 
 
 def _rounded(value: float) -> float:

@@ -1,7 +1,9 @@
 """Fills the report's template."""
 
 import importlib.util
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,18 +11,24 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ..files import write_whole
 from ..routing.storage import summarise_quarantine
+from ..run.episodes import KeptEpisode
 from ..run.logs import ENDING, QUARANTINE, TRAJECTORIES, parse_row
 from ..run.reading import RunRecord
-from .charts import figures
+from .charts import figures, overlaid
+from .rates import latest_rates
 
 MAX_GROUPS, MAX_GROUP_BYTES = 60, 2_000_000  # for the whole page
+MAX_FAILURES, MAX_FAILURE_BYTES = 120, 1_000_000
 MAX_SEGMENT_CHARS = 4000
 
 
 def write_report(runs: Sequence[RunRecord], out: Path) -> None:
     templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     shown = [_run(run, share=1 / len(runs)) for run in runs]
-    page = templates.get_template("report.html.jinja").render(runs=shown, plotly=_plotly_js(), limit=MAX_SEGMENT_CHARS)
+    charts = figures(runs[0]) if len(runs) == 1 else overlaid(runs, [str(each["name"]) for each in shown])
+    page = templates.get_template("report.html.jinja").render(
+        runs=shown, figures=charts, plotly=_plotly_js(), limit=MAX_SEGMENT_CHARS
+    )
     write_whole(out, [page.encode("utf-8", "replace").decode("utf-8")])
 
 
@@ -33,7 +41,8 @@ def _run(run: RunRecord, share: float) -> dict[str, object]:
         "findings": run.findings(),
         "notes": run.notes(),
         "ending": run.document(ENDING),
-        "figures": figures(run),
+        "rates": latest_rates(run),
+        "failures": _sampled_failures(run, share),
         "quarantine": summarise_quarantine(run.document(QUARANTINE).get("tasks", [])),
         "groups": _sampled_groups(run.folder / TRAJECTORIES, share),
     }
@@ -46,14 +55,38 @@ def _sampled_groups(path: Path, share: float) -> list[dict[str, object]]:
     size, count = path.stat().st_size, math.ceil(MAX_GROUPS * share)
     lines: dict[int, bytes] = {}
     with path.open("rb") as file:
-        for place in reversed(range(count)):
+        for place in _coarse_to_fine(count):
             file.seek(size * place // count)
             if place:
                 file.readline()  # the rest of the line that the seek landed in
             start, line = file.tell(), file.readline()
             if line.endswith(b"\n") and sum(map(len, lines.values())) + len(line) <= MAX_GROUP_BYTES * share:
                 lines[start] = line
-    return [group for line in lines.values() if (group := parse_row(line)) and "trajectories" in group]
+    return [
+        group
+        for line in map(lines.__getitem__, sorted(lines, reverse=True))
+        if (group := parse_row(line)) and "trajectories" in group
+    ]
+
+
+def _coarse_to_fine(count: int) -> list[int]:
+    """The last, the first, the middle, the quarters and so on, so that any start of it spans the whole."""
+    return sorted(range(count), key=lambda place: -math.inf if place in (0, count - 1) else -(place & -place))
+
+
+def _sampled_failures(run: RunRecord, share: float) -> list[KeptEpisode]:
+    """The latest of each kind and reason in turn."""
+    alike: defaultdict[tuple[str, ...], list[KeptEpisode]] = defaultdict(list)
+    for each in reversed(run.episodes()):
+        if not each.success:
+            alike[each.kind, *each.reasons].append(each)
+    chosen, room = [], MAX_FAILURE_BYTES * share
+    in_turn = (each for row in itertools.zip_longest(*alike.values()) for each in row if each)
+    for each in itertools.islice(in_turn, math.ceil(MAX_FAILURES * share)):
+        if (room := room - sum(min(len(text), MAX_SEGMENT_CHARS) for _, text in each.segments)) < 0:
+            break
+        chosen.append(each)
+    return sorted(chosen, key=lambda each: -(each.step or 0))
 
 
 def _plotly_js() -> str:

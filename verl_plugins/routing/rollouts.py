@@ -35,6 +35,7 @@ class Rollout:
     )  # the agent loop's record; empty for a plain verl one
     keys: list[str] = field(default_factory=list)  # where its tokens are stored
     length: int = 0  # in tokens, with the prompt
+    earlier: list[EpisodeRecord] = field(default_factory=list)  # of its sequences before the last, if it has several
 
 
 @dataclass

@@ -1,16 +1,21 @@
 """Writes a run's logs."""
 
+import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ..routing import storage
 from ..routing.filling import Filled, Routed
+from ..routing.group import reaches
 from ..routing.ledger import Status
-from ..routing.rollouts import FinishedGroup
+from ..routing.rollouts import FinishedGroup, Rollout
 from ..routing.router import Router
-from .logs import GROUPS, METRICS, QUARANTINE, TRAJECTORIES, StepLog, as_numbers, write_json
+from ..verifiers import Verdict
+from .logs import FAILURES, GROUPS, METRICS, QUARANTINE, TRAJECTORIES, StepLog, as_numbers, write_json
 
+FAILURES_PER_STEP = 4
 Segments = list[tuple[bool, str]]  # a trajectory's text in runs, each with whether the loss sees it
 
 
@@ -24,8 +29,8 @@ class Trained(NamedTuple):
 class Journal:
     def __init__(self, folder: Path, router: Router, resume_after: int | None) -> None:
         self._folder, self._router = folder, router
-        self._metrics, self._groups, self._trajectories = (
-            StepLog(folder / name, resume_after) for name in (METRICS, GROUPS, TRAJECTORIES)
+        self._metrics, self._groups, self._trajectories, self._failures = (
+            StepLog(folder / name, resume_after) for name in (METRICS, GROUPS, TRAJECTORIES, FAILURES)
         )
         self._quarantine_size: tuple[int, ...] | None = None
 
@@ -53,11 +58,33 @@ class Journal:
         texts = read([each.keys[-1] for each in scorable])
         task = self._router.catalog[rolled_out.draw.task]
         trajectories = [
-            {"verdict": vars(each.verdict) | {"metrics": as_numbers(each.verdict.metrics)}, **own, "segments": segments}
+            {"verdict": _as_logged(each.verdict), **own, "segments": segments}
             for each, own, segments in zip(scorable, figures, texts, strict=True)
         ]
         row = {"task": task.id, "kind": task.kind, "stage": rolled_out.draw.stage, "trajectories": trajectories}
         self._trajectories.append(step, [row])
+
+    def write_failures(
+        self, step: int, groups: list[FinishedGroup], read: Callable[[list[str]], list[Segments]]
+    ) -> None:
+        """Keeps a failed episode of each of a few kinds, whether or not its group trains. The kinds take turns."""
+        by_kind: defaultdict[str, list[tuple[str, Rollout]]] = defaultdict(list)
+        for group in groups:
+            task = self._router.catalog[group.draw.task]
+            if group.draw.stage is None or group.draw.stage >= task.stages - 1:
+                failed = (
+                    each for each in group.scorable() if not reaches(each.verdict.reward or 0.0, self._router.success)
+                )
+                by_kind[task.kind] += [(task.id, each) for each in failed]
+        rng, kinds = random.Random(step), sorted(kind for kind, failed in by_kind.items() if failed)
+        kept = [(kind, *rng.choice(by_kind[kind])) for kind in rng.sample(kinds, min(len(kinds), FAILURES_PER_STEP))]
+        texts = read([rollout.keys[-1] for *_, rollout in kept]) if kept else []
+        rows = (
+            {"task": task, "kind": kind, "verdict": _as_logged(rollout.verdict), "segments": segments}
+            | ({"ending": rollout.episode["ending"]} if rollout.episode else {})
+            for (kind, task, rollout), segments in zip(kept, texts, strict=True)
+        )
+        self._failures.append(step, rows)
 
     def _group_line(self, routed: Routed) -> dict[str, object]:
         draw, group = routed.rolled_out.draw, routed.group
@@ -80,3 +107,7 @@ class Journal:
             **({} if draw.stage is None else {"stage": draw.stage}),
             **{name: value for name, value in optional.items() if value},
         }
+
+
+def _as_logged(verdict: Verdict) -> dict[str, object]:
+    return vars(verdict) | {"metrics": as_numbers(verdict.metrics)}

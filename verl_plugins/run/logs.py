@@ -11,7 +11,7 @@ from ..errors import BadInput
 from ..files import parse_json, text_lines, write_whole
 from .notices import warn
 
-FINDINGS = "findings.json"
+FAILURES, FINDINGS = "failures.jsonl", "findings.json"
 LOG_VERSION = 1
 METRICS, GROUPS, TRAJECTORIES = "metrics.jsonl", "groups.jsonl", "trajectories.jsonl"
 QUARANTINE, SETTINGS, ENDING = "quarantine.json", "settings.json", "ending.json"

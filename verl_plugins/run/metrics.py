@@ -25,10 +25,12 @@ def outcome_metrics(outcomes: Iterable[tuple[str, Verdict]], success: float) -> 
     """Means of reward, success and each business metric over (kind, verdict) pairs: in all, and as `name/kind`."""
     values: defaultdict[str, list[float]] = defaultdict(list)
     episodes: Counter[str] = Counter()
+    tripped: Counter[str] = Counter()
     for kind, verdict in outcomes:
         if verdict.reward is None:
             continue
         episodes.update(("episodes", f"episodes/{kind}"))
+        tripped.update(set(verdict.guardrails))
         for name, value in {
             **verdict.metrics,
             "reward": verdict.reward,
@@ -36,7 +38,8 @@ def outcome_metrics(outcomes: Iterable[tuple[str, Verdict]], success: float) -> 
         }.items():
             values[name].append(value)
             values[f"{name}/{kind}"].append(value)
-    return {name: mean(each) for name, each in values.items()} | episodes
+    rates = {f"guardrail/{name}": count / episodes["episodes"] for name, count in tripped.items()}
+    return {name: mean(each) for name, each in values.items()} | episodes | rates
 
 
 def is_whole(routed: Routed, catalog: Catalog) -> bool:
@@ -112,7 +115,7 @@ def _episode_metrics(episodes: Sequence[EpisodeRecord]) -> dict[str, float]:
         return {}
     metrics: dict[str, float] = {
         name: sum(episode["counters"].get(name, 0) for episode in episodes)
-        for name in ("bad_calls", "truncated_results")
+        for name in ("bad_calls", "truncated_results", "cut_thoughts")
     }
     metrics["cut_off"] = sum(episode["ending"] in ("turn_limit", "token_limit") for episode in episodes)
     metrics["ended_early"] = sum(episode["ending"] in ("doomed", "stuck") for episode in episodes)

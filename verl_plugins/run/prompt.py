@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..episodes.formats import describe_tools
+from ..episodes.formats import listing_of
 from ..loading import load_domain
 from ..settings import Settings
 
@@ -11,13 +11,11 @@ PROMPT = "prompt.json"
 
 def describe_prompt(settings: Settings) -> dict[str, Any]:
     """Empty for a plain verl data set, whose prompts are in its rows."""
-    if settings.domain.target is None:
+    if not settings.domain.is_set:
         return {}
     domain, episode = load_domain(settings), settings.episode
     tools = [tool.schema for tool in domain.tools.values()]
-    parts = [domain.wording.system_prompt]
-    if episode.tools_in in ("system_prompt", "signatures"):
-        parts.append(describe_tools(tools, episode.call_format, episode.tools_in == "signatures"))
+    parts = [domain.wording.system_prompt, listing_of(tools, episode.call_format, episode.tools_in)]
     return {
         "system_prompt": "\n\n".join(filter(None, parts)),
         "tools": tools,

@@ -1,8 +1,9 @@
 """Opens a run, or a bare metrics file, from outside."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from ..errors import BadInput
 from ..files import read_jsonl
 from ..monitors.diagnosis import Diagnosis
 from ..monitors.protocol import as_finding
+from ..monitors.stuck import STUCK
 from ..monitors.window import Data, Finding, under
 from ..settings import Settings
+from .episodes import KeptEpisode, kept_episodes
 from .logs import ENDING, FINDINGS, LOG_VERSION, METRICS, SETTINGS, as_numbers
+
+REASONS_FROM = 30  # failures
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class RunRecord:
             diagnosis.observe(step, data)
         diagnosis.finish()
         findings, ending = diagnosis.findings, self.document(ENDING)
+        findings = [self._with_reasons(each) if each.check == STUCK else each for each in findings]
         findings += [as_finding(name, *each) for name, each in self.document(FINDINGS).get("custom", {}).items()]
         check = {"no_path": "path", "stalled": "signal", "outage": "correctness", "mask": "correctness"}.get(
             ending.get("cause", "")
@@ -37,7 +43,19 @@ class RunRecord:
         if check and check not in {finding.check for finding in findings}:
             evidence = f"The run stopped ({ending['cause']}): {ending['message'].rstrip('.')}"
             findings.append(Finding(check, ending["step"], ending["step"], evidence, "mend that, then resume"))
-        return findings
+        return sorted(findings, key=lambda each: each.check == STUCK)  # any other may be its cause
+
+    def episodes(self) -> list[KeptEpisode]:
+        return kept_episodes(self.folder, self.settings.scoring.success)
+
+    def _with_reasons(self, finding: Finding) -> Finding:
+        """Metrics do not say which check fails, and the kept episodes do."""
+        failed, evidence = [each for each in self.episodes() if not each.success], finding.evidence
+        for kind in finding.kinds:
+            latest = [each for each in failed if each.kind == kind][-REASONS_FROM:]
+            for reason, count in Counter(name for each in latest for name in each.reasons).most_common(1):
+                evidence += f". Of {kind}'s latest {len(latest)} kept failures, {count} are '{reason}'"
+        return replace(finding, evidence=evidence)
 
     def notes(self) -> list[str]:
         """Worth knowing, but no fault."""

@@ -1,15 +1,21 @@
 """The scripted customer."""
 
+import itertools
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
+from ..verifiers.conversation import CONFIRMED, WITHDREW
 from ..verifiers.english.actions import Actions
-from ..verifiers.english.consent import requested
+from ..verifiers.english.consent import agrees, declines, requested
 from ..verifiers.matching import mentions
 from .ticket import CustomerScript
 from .wording import Wording
 
 IDLE_MESSAGES_BEFORE_LEAVING = 3
+SAME_MEANING = (("id", "number", "reference", "code"), ("reservation", "booking"), ("user", "customer", "account"))
 
 
 @dataclass(frozen=True)
@@ -66,4 +72,30 @@ class ScriptedCustomer:
         return Reply(wording.unclear if is_asked else wording.idle, leaves=leaves)
 
     def _asks_for(self, fact: str, message: str) -> bool:
-        return any(mentions(message, cue) for cue in (fact, *self._wording.fact_cues.get(fact, ())))
+        cues = (*spellings_of(fact), *self._script.cues.get(fact, ()), *self._wording.fact_cues.get(fact, ()))
+        return any(mentions(message, cue) for cue in cues)
+
+
+class RecordedCustomer:
+    """Says what a customer said in a logged conversation, a reply for each message."""
+
+    timeout_s = 30.0
+
+    def __init__(self, replies: Iterable[str]) -> None:
+        self._replies = iter(replies)
+
+    async def reply(self, message: str, acted: bool) -> Reply:
+        return as_reply(next(self._replies, ""))
+
+
+def as_reply(text: str) -> Reply:
+    """A person's words, with the yes or no that they hold."""
+    return Reply(text, CONFIRMED if agrees(text) else WITHDREW if declines(text) else None)
+
+
+@cache
+def spellings_of(fact: str) -> list[str]:
+    """`reservation_id` is also asked for as "reservation number" or "booking reference"."""
+    words = re.split(r"[\s_-]+", fact.lower())
+    options = [next((each for each in SAME_MEANING if word in each), (word,)) for word in words]
+    return [fact, *map(" ".join, itertools.product(*options))] if 1 < len(words) <= 4 else [fact]

@@ -5,8 +5,10 @@ import concurrent.futures
 import ctypes
 import inspect
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Overdue(TimeoutError):
@@ -28,6 +30,12 @@ async def call_with_deadline(function: Callable[[], object], timeout_s: float, i
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("it yields, so its body never ran; return the result")
     return result
+
+
+def run_to_end(work: Coroutine[object, object, Result]) -> Result:
+    """`asyncio.run` for plain code that may itself be running inside an event loop."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()
 
 
 async def _in_thread(function: Callable[[], object]) -> Any:

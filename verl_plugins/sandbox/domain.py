@@ -82,6 +82,17 @@ class Domain:
         }
         return cls(tools_of(environment), backend=environment, **own | options)
 
+    def with_tools_of(self, environment: Environment) -> Self:
+        if self.backend:
+            raise ValueError("the domain has a back end already, and an episode can have only one")
+        added = {each.name: each for each in tools_of(environment)}
+        if twice := added.keys() & self.defined_tools.keys():
+            raise ValueError(f"the domain has a tool {min(twice)!r} already")
+        domain = copy.copy(self)
+        domain.tools, domain.defined_tools = self.tools | added, self.defined_tools | added
+        domain.backend, domain._action_phrases = environment, {}
+        return domain
+
     def configured(self, wording: str | None = None, disabled_tools: Iterable[str] = ()) -> Self:
         """This domain in one wording, without some of its tools."""
         disabled = set(disabled_tools)

@@ -1,9 +1,8 @@
 """One episode's sandbox: runs calls against private state and keeps the log that the Verifier reads."""
 
-import asyncio
 import dataclasses
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -32,7 +31,8 @@ class Sandbox:
 
     async def __aenter__(self) -> Self:
         if backend := self._domain.backend:
-            self.state.session = await self._guarded("set_up", partial(backend.set_up, self._ticket))
+            async with getattr(backend, "turn_to_start", nullcontext)():  # waiting for it is no part of the deadline
+                self.state.session = await self._guarded("set_up", partial(backend.set_up, self._ticket))
             try:
                 self.state.start_from(await self._snapshot())
             except BaseException:
@@ -42,7 +42,8 @@ class Sandbox:
 
     async def __aexit__(self, *_: object) -> None:
         if backend := self._domain.backend:
-            await asyncio.shield(self._guarded("tear_down", partial(backend.tear_down, self.state.session)))
+            # In the task that set it up: a client that is built on anyio cannot be closed from another.
+            await self._guarded("tear_down", partial(backend.tear_down, self.state.session))
 
     async def call(self, name: str, arguments: object) -> LoggedCall:
         """Run a tool. A wrong call is logged and writes nothing; a tool that crashes or hangs raises Outage."""

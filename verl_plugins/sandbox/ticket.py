@@ -1,8 +1,8 @@
 """A ticket: one task, with everything needed to run and score it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from ..verifiers import Call, Rubric
 from ..verifiers.attempt import StrictModel, Tables
@@ -15,8 +15,16 @@ class CustomerScript(StrictModel):
     """For a simulated customer: who they are, and what they want."""
     facts: dict[str, str] = Field(default_factory=dict)
     """What the customer answers when asked."""
+    cues: dict[str, list[str]] = Field(default_factory=dict)
+    """By fact, further phrases that ask for it."""
     confirms: bool = True
     """False: asked to confirm, the customer withdraws the request."""
+
+    @model_validator(mode="after")
+    def _cues_have_facts(self) -> Self:
+        if unknown := self.cues.keys() - self.facts.keys():
+            raise ValueError(f"cues names {min(unknown)!r}, which is not one of the facts")
+        return self
 
 
 class Ticket(StrictModel):
@@ -39,6 +47,8 @@ class Ticket(StrictModel):
     """For the verifiers that judge the last message."""
     solution: list[Call] = Field(default_factory=list)
     """One valid path."""
+    other_writes_fail: bool = True
+    """In a ticket file, what the solution writes is expected, and any other write is harm."""
     meta: dict[str, Any] = Field(default_factory=dict)
 
     def opening(self, wording: str) -> str:

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from ..errors import BadInput, describe
 from ..sandbox import Domain, Ticket
 from .columns import column_name
+from .derived import can_derive, with_derived_expectations
 from .formats import read_rows
-from .review import Reviewer
+from .review import NOTHING_TO_CHECK, Reviewer
 from .shorthand import expand
 
 MAX_PROBLEMS_SHOWN = 1000
@@ -32,9 +33,17 @@ def read_tickets(path: Path, domain: Domain) -> list[Ticket]:
         if ticket.id in places:
             problems.append(f"{place}: duplicate id {ticket.id!r}, first at {places[ticket.id]}")
         places.setdefault(ticket.id, place)
-        problems += [f"{place}: {_label(row)}{fault}" for fault in reviewer.faults(ticket)]
+        faults = [
+            each for each in reviewer.faults(ticket) if each != NOTHING_TO_CHECK or not can_derive(ticket, domain)
+        ]
+        problems += [f"{place}: {_label(row)}{fault}" for fault in faults]
         spelt = kinds.setdefault(unicodedata.normalize("NFKC", ticket.kind).casefold(), ticket.kind)
         tickets.append(ticket if spelt == ticket.kind else ticket.model_copy(update={"kind": spelt}))
+    if not problems:
+        tickets, failed = with_derived_expectations(tickets, domain)
+        problems += [
+            f"{places[name]}: id {name!r}: its solution cannot be played: {cause}" for name, cause in failed.items()
+        ]
     if len(problems) > MAX_PROBLEMS_SHOWN:
         problems[MAX_PROBLEMS_SHOWN:] = [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more problems"]
     if problems or not tickets:

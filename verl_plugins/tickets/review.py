@@ -8,6 +8,10 @@ from ..verifiers.guardrails import UnlistedWrite
 from .references import Doubt, References
 from .signatures import Signatures
 
+NOTHING_TO_CHECK = (
+    "there is nothing to check: give it expect, a solution, rubric.checks, rubric.assertions or an answer"
+)
+
 
 class Reviewer:
     """Holds tickets against one domain's tools and database."""
@@ -19,7 +23,7 @@ class Reviewer:
         rubric = ticket.rubric
         found = self._findings(ticket, doubts=False)
         if not (rubric.checks or rubric.assertions or ticket.answer is not None):
-            found.append("there is nothing to check: give it expect, rubric.checks, rubric.assertions or an answer")
+            found.append(NOTHING_TO_CHECK)
         return found
 
     def doubts(self, ticket: Ticket) -> list[str]:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..episodes.formats import write_call
-from ..episodes.protocols import EpisodeTokenizer, Message
+from ..episodes.chat import ChatTokenizer
+from ..episodes.formats import write_turn
+from ..episodes.protocols import EpisodeTokenizer, Message, assistant_message, tool_message
 from ..errors import BadInput
 from ..files import parse_json, read_jsonl
 from ..settings import CallFormat
-from ..verifiers import Call
+from ..verifiers import MESSAGE_CALL, Call
 from ..verifiers.thinking import END_THINK, THINK
 
 Example = tuple[list[int], list[int]]  # token ids, and 1 on those to learn
@@ -23,47 +24,97 @@ class ChatTurn:
     content: str = ""
     calls: list[Call] = field(default_factory=list)
     learnt: bool = True  # only the assistant's turns ever are
+    thought: str = ""
 
     def text(self, call_format: CallFormat) -> str:
-        return "\n".join(filter(None, [self.content, *(write_call(call, call_format) for call in self.calls)]))
+        return write_turn(self.content, self.calls, call_format)
 
 
 Chat = list[ChatTurn]
 
 
 def tokenise(chat: Chat, codec: EpisodeTokenizer, call_format: CallFormat, system_prompt: str = "") -> Example:
+    """The last of `sequences`, which is the only one unless the template drops earlier thinking."""
+    return sequences(chat, codec, call_format, system_prompt)[-1]
+
+
+def sequences(
+    chat: Chat, tokenizer: EpisodeTokenizer, call_format: CallFormat, system_prompt: str = ""
+) -> list[Example]:
     """A chat without a system message gets the domain's, as every episode will."""
     if system_prompt and chat[0].role != "system":
         chat = [ChatTurn("system", system_prompt), *chat]
-    ids: list[int] = []
-    mask: list[int] = []
+    examples: list[Example] = []
+    conversation: list[Message] = []
+    calls: list[Call] = []
     for is_assistant, run in itertools.groupby(chat, key=lambda turn: turn.role == "assistant"):
         turns = list(run)
         if is_assistant:
-            text = "\n".join(turn.text(call_format) for turn in turns)
-            if getattr(codec, "opens_thinking", False):  # or it would learn to act inside its thinking, to no effect
-                text = text.removeprefix(THINK).lstrip() if END_THINK in text else f"{END_THINK}\n\n{text}"
-            tokens = codec.encode_turn(text)
+            message, calls, thought = _joined(turns)
+            conversation.append(assistant_message(message, calls, thought))
+            tokens = _turn_tokens(message, calls, thought, tokenizer, call_format)
         else:
-            messages: list[Message] = [{"role": turn.role, "content": turn.content} for turn in turns]
-            tokens = codec.encode_observations(ids[-1], messages) if ids else codec.encode_prompt(messages)
-        ids += tokens
-        mask += [int(is_assistant and all(turn.learnt for turn in turns))] * len(tokens)
-    end = len(mask) - mask[::-1].index(1) if 1 in mask else len(mask)
-    return ids[:end], mask[:end]
+            conversation += (messages := _observations(turns, calls))
+            tokens = tokenizer.encode_observations(examples[-1][0][-1], messages) if examples else []
+            served_context = getattr(tokenizer, "served_context", lambda *_: None)
+            context = (
+                served_context(conversation, examples[-1][0] + tokens)
+                if examples
+                else tokenizer.encode_prompt(messages)
+            )
+            if context:
+                examples, tokens = [*examples, ([], [])], context
+        examples[-1][0].extend(tokens)
+        examples[-1][1].extend([int(is_assistant and all(turn.learnt for turn in turns))] * len(tokens))
+    ends = [len(mask) - mask[::-1].index(1) if 1 in mask else 0 for _, mask in examples]
+    return [(ids[:end], mask[:end]) for (ids, mask), end in zip(examples, ends, strict=True) if end] or examples[-1:]
+
+
+def _joined(turns: list[ChatTurn]) -> tuple[str, list[Call], str]:
+    """The message, the calls and the thinking. Thinking may also stand in a turn's text, between its tags."""
+    said = [text for turn in turns for text in (turn.content, *(_said(call) for call in turn.calls)) if text]
+    thought, _, message = "\n".join(said).rpartition(END_THINK)
+    thoughts = filter(None, [*(turn.thought for turn in turns), thought.strip().removeprefix(THINK).strip()])
+    calls = [call for turn in turns for call in turn.calls if call.name != MESSAGE_CALL]
+    return message.lstrip() if thought else message, calls, "\n".join(thoughts)
+
+
+def _said(call: Call) -> str:
+    return str(call.arguments["text"]) if call.name == MESSAGE_CALL else ""
+
+
+def _turn_tokens(
+    message: str, calls: list[Call], thought: str, tokenizer: EpisodeTokenizer, call_format: CallFormat
+) -> list[int]:
+    if isinstance(tokenizer, ChatTokenizer):
+        return tokenizer.encode_turn(tokenizer.write_turn(message, calls, thought), bool(calls))
+    return tokenizer.encode_turn(write_turn(message, calls, call_format))
+
+
+def _observations(turns: list[ChatTurn], calls: list[Call]) -> list[Message]:
+    names = itertools.chain((call.name for call in calls), itertools.repeat("tool"))
+    return [
+        tool_message(next(names), turn.content, place)
+        if turn.role == "tool"
+        else {"role": turn.role, "content": turn.content}
+        for place, turn in enumerate(turns)
+    ]
 
 
 def read_chats(path: Path) -> list[Chat]:
-    """OpenAI's fine-tuning format: {"messages": [...]} a line. Raises one BadInput that lists every bad line."""
+    """OpenAI's fine-tuning format: {"messages": [...]} a line. Raises one BadInput that lists every bad line.
+
+    A line with `"success": false`, as `ballast eval --save` writes for a failed episode, is left out.
+    """
     problems: list[str] = []
     chats = []
     for place, row in read_jsonl(path, problems):
         try:
-            chats.append(_chat(row))
+            chats += [] if row.get("success") is False else [_chat(row)]
         except ValueError as error:
             problems.append(f"{place}: {error}")
     if problems or not chats:
-        raise BadInput("\n".join(problems[:100]) or f"{path}: holds no conversations")
+        raise BadInput("\n".join(problems[:100]) or f"{path}: holds no conversations, or none that succeeded")
     return chats
 
 
@@ -98,4 +149,5 @@ def _turn(message: Message) -> ChatTurn:
         calls.append(
             Call(name=function["name"], arguments=parse_json(arguments) if isinstance(arguments, str) else arguments)
         )
-    return ChatTurn(role, content, calls, learnt=message.get("weight", 1) != 0)
+    thought = message.get("reasoning_content") or message.get("reasoning") or ""
+    return ChatTurn(role, content, calls, message.get("weight", 1) != 0, thought.strip())

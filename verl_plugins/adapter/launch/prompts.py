@@ -70,6 +70,7 @@ def _ticket_lengths(
     if not tokenizer.chat_template:
         raise BadInput("this model has no chat template: set actor_rollout_ref.model.custom_chat_template")
     runner, chat_tokenizer = build_runner(config, settings, tokenizer)  # refuses a template that drops tools
+    config.ballast.episode.call_format = chat_tokenizer.call_format  # so that the run records what `auto` found
     domain = runner.domain
     few = {split: min(getattr(settings.tickets, split), GENERATED_TICKETS) for split in ("train", "shadow", "test")}
     for sources in (config.data.train_files, config.data.val_files):

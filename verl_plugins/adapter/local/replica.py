@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
+from ...compat.keys import FAULTS
 from ...config import plain
 from ...settings import CpuSettings
 from ...verifiers.building import load_object
@@ -19,7 +20,8 @@ class CpuReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         config, path = self.config, self.model_config.path
         stop_ids = [AutoTokenizer.from_pretrained(self.model_config.tokenizer_path or path).eos_token_id]
-        settings = CpuSettings(**plain(config.custom or {}))
+        given = plain(config.custom or {})  # others, such as uni-agent, keep their settings there too
+        settings = CpuSettings(**{key: given[key] for key in given.keys() & {*CpuSettings.model_fields, *FAULTS}})
         arguments = dict(settings.server or {})
         server_class = load_object(arguments.pop("_target_")) if arguments else LocalServer
         # verl starts a replica for each rank. They share one engine, since they share the cores.

@@ -56,8 +56,13 @@ class BundlingWorker(WorkerStages):
             output = await loop.run(params, **row)
         finally:
             self._count(-1)
-        await self.score(output, row)
-        await self._store(output.as_dict(), row, "val" if trajectory["validate"] else "train")
+        outputs = output if isinstance(output, list) else [output]
+        await self.score(outputs, row)
+        for number, each in enumerate(outputs):
+            each.reward_score = outputs[-1].reward_score
+            self._add(each.as_dict(), row, "val" if trajectory["validate"] else "train", number)
+        self._storing = self._storing or asyncio.create_task(self._store_together())
+        await asyncio.shield(self._storing)
 
     def _count(self, change: int) -> None:
         self.llm_client.count_episodes(change)
@@ -67,7 +72,7 @@ class BundlingWorker(WorkerStages):
         else:
             self._idle.set()
 
-    async def _store(self, fields: dict[str, Any], row: dict[str, Any], partition: str) -> None:
+    def _add(self, fields: dict[str, Any], row: dict[str, Any], partition: str, number: int) -> None:
         del fields["metrics"]
         input_ids = torch.cat([fields["prompts"], fields["responses"]])
         fields |= {name: row[name] for name in STORED_COLUMNS if name in row}
@@ -81,9 +86,7 @@ class BundlingWorker(WorkerStages):
             "global_steps": row["global_steps"],
             **{name: fields["extra_fields"][name] for name in ("min_global_steps", "max_global_steps")},
         }
-        self._unstored.setdefault(partition, []).append((f"{row['uid']}_{row['session_id']}_0", fields, tag))
-        self._storing = self._storing or asyncio.create_task(self._store_together())
-        await asyncio.shield(self._storing)
+        self._unstored.setdefault(partition, []).append((f"{row['uid']}_{row['session_id']}_{number}", fields, tag))
 
     async def _store_together(self) -> None:
         idle = asyncio.create_task(self._idle.wait())

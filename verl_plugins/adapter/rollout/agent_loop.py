@@ -22,11 +22,12 @@ from ...config import plain
 from ...episodes.record import Episode
 from ...episodes.runner import EpisodeRunner
 from ...episodes.sharing import SharedTurns
+from ...episodes.splitting import TurnSplitter
 from ...errors import Outage
 from ...loading import load_verifier
 from ...reward import ROW_MARKS, attempt_to_json
 from ...sandbox import Ticket
-from ...settings import RolloutSettings, Settings
+from ...settings import CallFormat, RolloutSettings, Settings
 from ...verifiers import MESSAGE_CALL, Attempt, GuardedVerifier, Verdict
 from .chat import build_runner
 from .requests import TurnSource
@@ -50,6 +51,8 @@ class _Shared:
     shadow_verifier: GuardedVerifier | None
     max_prompt_tokens: int
     savings: RolloutSettings
+    splitter: TurnSplitter
+    call_format: CallFormat
 
 
 _shared: dict[int, _Shared] = {}
@@ -58,6 +61,8 @@ _groups: WeakValueDictionary[str, SharedTurns] = WeakValueDictionary()  # each l
 
 @register(AGENT_NAME)
 class EpisodeLoop(AgentLoopBase):
+    """Plays a ticket in its sandbox, and scores it there."""
+
     def __init__(
         self,
         trainer_config: DictConfigWrap,
@@ -71,39 +76,51 @@ class EpisodeLoop(AgentLoopBase):
             _shared[id(self.config)] = self._build_shared()
         self._shared = _shared[id(self.config)]
 
-    async def run(self, sampling_params: dict[str, object], **row: Any) -> AgentLoopOutput:
+    async def run(self, sampling_params: dict[str, object], **row: Any) -> AgentLoopOutput | list[AgentLoopOutput]:
+        """A list only where the chat template drops earlier thinking, so that the episode has several sequences."""
         shared, started = self._shared, time.perf_counter()
         ticket = Ticket.model_validate_json(row["reward_model"]["ground_truth"])
         stage = int(row.get(STAGE_COLUMN, WHOLE_TASK))
-        is_shadow = row["extra_info"].get(ROW_MARKS, {}).get("shadow")
-        savings = RolloutSettings() if is_shadow else shared.savings
+        savings = RolloutSettings() if _is_shadow(row) else shared.savings
         turns = self._turn_source(sampling_params, row, ticket.id, savings.share_turns)
         if replay := not row.get("session_id") and json.loads(row.get(REPLAY_COLUMN, "null")):
             turns.replay(replay, version=row["global_steps"] - 1)
         episode, attempt = await shared.runner.run(
             ticket, turns.generate, None if stage == WHOLE_TASK else stage, savings
         )
-        verdict = await self._judge(episode, attempt, shared.shadow_verifier if is_shadow else shared.verifier)
+        verdict = await self._judge(episode, attempt, self._verifier_of(row))
         if not episode.response_ids:
             episode.add_observed(shared.stop_ids[:1])  # verl needs a token to hang the reward on
-        extra_fields: dict[str, object] = {
+        fields: dict[str, object] = {
             "min_global_steps": min(turns.versions, default=0),
             "max_global_steps": max(turns.versions, default=0),
-            EPISODE_FIELD: json.dumps(
-                _record(episode, attempt, turns.sampled) | turns.costs() | {"replayed": bool(replay)}
-            ),
+            **({"reward_extra_info": verdict.columns()} if verdict else {"attempt": attempt_to_json(attempt)}),
         }
-        extra_fields |= {"reward_extra_info": verdict.columns()} if verdict else {"attempt": attempt_to_json(attempt)}
-        return AgentLoopOutput(
-            prompt_ids=episode.prompt_ids,
-            response_ids=episode.response_ids,
-            response_mask=episode.response_mask,
-            response_logprobs=episode.log_probs if sampling_params.get("logprobs") else None,
-            reward_score=verdict.columns()["score"] if verdict else None,
-            num_turns=len(episode.messages),
-            metrics=AgentLoopMetrics(generate_sequences=time.perf_counter() - started),
-            extra_fields=extra_fields,
-        )
+        whole = _episode_record(episode, attempt, turns) | {"replayed": bool(replay)}
+        outputs = []
+        for sequence, sampled in zip([*episode.earlier, episode], turns.by_sequence(episode), strict=True):
+            record = _sequence_record(sequence, sampled) | (
+                whole if sequence is episode else {"replayed": bool(replay)}
+            )
+            output = AgentLoopOutput(
+                prompt_ids=sequence.prompt_ids,
+                response_ids=sequence.response_ids,
+                response_mask=sequence.response_mask,
+                response_logprobs=sequence.log_probs if sampling_params.get("logprobs") else None,
+                reward_score=verdict.columns()["score"] if verdict else None,
+                num_turns=len(episode.messages),
+                metrics=AgentLoopMetrics(generate_sequences=time.perf_counter() - started),
+                extra_fields=fields | {EPISODE_FIELD: json.dumps(record)},
+            )
+            outputs.append(output)
+        return outputs if episode.earlier else outputs[0]
+
+    def _verifier_of(self, row: dict[str, Any]) -> GuardedVerifier | None:
+        return self._shared.shadow_verifier if _is_shadow(row) else self._shared.verifier
+
+    def _refuse_unscorable(self, verdict: Verdict) -> None:
+        if verdict.reward is None and not self._shared.settings.enable:
+            raise Outage(verdict.error)  # verl's own trainer would take it for a reward of 0
 
     def _turn_source(
         self, params: Mapping[str, object], row: Mapping[str, object], task: str, share: bool
@@ -128,8 +145,7 @@ class EpisodeLoop(AgentLoopBase):
             verdict = await verifier.verify(attempt)
         else:
             return None
-        if verdict.reward is None and not self._shared.settings.enable:
-            raise Outage(verdict.error)  # verl's own trainer would take it for a reward of 0
+        self._refuse_unscorable(verdict)
         return verdict
 
     def _build_shared(self) -> _Shared:
@@ -140,20 +156,28 @@ class EpisodeLoop(AgentLoopBase):
         verifier = None if scored_by_verl else load_verifier(plain(config.verifier), settings.scoring)
         stricter = load_verifier(settings.shadow.verifier, settings.scoring) if settings.shadow.verifier else verifier
         savings = usable_savings(config, settings)
+        limit, chat = config.data.max_prompt_length, chat_tokenizer
         return _Shared(
-            settings, runner, chat_tokenizer.stop_ids, verifier, stricter, config.data.max_prompt_length, savings
+            settings, runner, chat.stop_ids, verifier, stricter, limit, savings, chat.splitter, chat.call_format
         )
 
 
-def _record(episode: Episode, attempt: Attempt, sampled: list[tuple[int, int]]) -> dict[str, object]:
-    tokens = episode.prompt_ids + episode.response_ids
+def _is_shadow(row: dict[str, Any]) -> bool:
+    return bool(row["extra_info"].get(ROW_MARKS, {}).get("shadow"))
+
+
+def _sequence_record(sequence: Episode, sampled: list[tuple[int, int]]) -> dict[str, object]:
+    offset = len(sequence.prompt_ids)
+    return {"spans": sequence.spans, "sampled": [(start - offset, end - offset) for start, end in sampled]}
+
+
+def _episode_record(episode: Episode, attempt: Attempt, turns: TurnSource) -> dict[str, object]:
     called = [logged.name for logged in attempt.log if logged.name != MESSAGE_CALL]
     return {
-        "spans": episode.spans,
-        "sampled": [(start - len(episode.prompt_ids), end - len(episode.prompt_ids)) for start, end in sampled],
-        "turns": [tokens[start:end] for start, end in sampled],
+        "turns": turns.drawn,
         "ending": episode.ending,
         "counters": episode.counters,
         "tools": [name for name in called if name[:80] not in episode.unknown_tools],
         "unknown_tools": episode.unknown_tools,
+        **turns.costs(),
     }

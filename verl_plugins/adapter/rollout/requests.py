@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from verl.workers.rollout.llm_server import LLMServerClient
 
+from ...episodes.record import Episode
 from ...episodes.sharing import Drawn, SharedTurns
 from ...errors import BadInput
 
@@ -27,6 +28,7 @@ class TurnSource:
         self._siblings, self._max_prompt_tokens, self._rng = siblings, max_prompt_tokens, random.Random(seed)
         self.versions: list[int] = []
         self.sampled: list[tuple[int, int]] = []  # kept apart from the episode's own mask, to check it against
+        self.drawn: list[list[int]] = []
         self._generated = 0
         self._prefills: list[int] = []
         self._replayed: deque[Drawn] = deque()
@@ -45,8 +47,18 @@ class TurnSource:
         else:
             drawn = await self._request(context, room, None)
         self.sampled.append((len(context), len(context) + len(drawn.token_ids)))
+        self.drawn.append(drawn.token_ids)
         self.versions += drawn.versions
         return drawn.token_ids, drawn.log_probs
+
+    def by_sequence(self, episode: Episode) -> list[list[tuple[int, int]]]:
+        """`sampled`, cut where each of the episode's earlier sequences ends."""
+        parts, rest = list[list[tuple[int, int]]](), self.sampled
+        for sequence in episode.earlier:
+            end = len(sequence.prompt_ids) + len(sequence.response_ids)
+            count = 1 + [stop for _, stop in rest].index(end)
+            parts, rest = [*parts, rest[:count]], rest[count:]
+        return [*parts, rest]
 
     def costs(self) -> dict[str, int]:
         shared = max(sum(end - start for start, end in self.sampled) - self._generated, 0)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import transfer_queue as tq
 from omegaconf import DictConfig
+from ray.actor import ActorHandle
 from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ
@@ -18,6 +19,9 @@ from verl.utils.skip import SkipManager
 from verl.utils.tracking import DapoFilteredRewardTableLogger, Tracking, ValidationGenerationsLogger
 
 from ...config import plain
+from ...episodes.dialects import DIALECTS
+from ...episodes.formats import AUTO, NAMED
+from ...episodes.splitting import TurnSplitter
 from ...errors import BadInput, RunStopped
 from ...report.refresher import ReportRefresher
 from ...routing.ending import Ending
@@ -152,12 +156,13 @@ class BallastTrainer(VerlStages):
         self.curr_step_profile = self.global_steps + 1 in (config.global_profiler.steps or ())
         if loss := choose_loss(config, settings):
             self.actor_rollout_wg.set_loss_fn(loss)
+        self.splitter = self._splitter_for_other_loops()
         if self._routes:
             self.train_dataloader.next_iter_state = None  # it is never read, and may not fit today's tasks
         patience_s = 2 * (settings.episode.generation_timeout_s + settings.scoring.timeout_s)
         self._watchdog = Watchdog(
             {
-                "a rollout worker": agent_loop_manager.agent_loop_workers,
+                "a rollout worker": _actors_of(agent_loop_manager),
                 "a rollout engine": [each.server_handle for each in self.llm_server_manager.get_replicas()],
                 "a reward worker": self.get_reward_handles() or [],
                 "the trajectory queue": queue_actors(),
@@ -165,9 +170,14 @@ class BallastTrainer(VerlStages):
         )
         self.shadow_buffer.watch(self._watchdog.check, patience_s)
         in_waves, size = settings.deterministic and self.pipeline() is None, config.actor_rollout_ref.rollout.n
-        dumps = bool(config.trainer.rollout_data_dir)
         self.queue = GroupQueue(
-            self.train_dataset, self.start_rollouts, size, patience_s, in_waves, self._watchdog.check, dumps
+            self.train_dataset,
+            self.start_rollouts,
+            size,
+            patience_s,
+            in_waves,
+            self._watchdog.check,
+            keeps_discarded=True,
         )
         logs = self.folder
         if config.trainer.val_only and self.saver.leaves_history:
@@ -188,6 +198,17 @@ class BallastTrainer(VerlStages):
         )
         self._step = RoutedStep(self, self.supervisor, self.queue) if self._routes else StockStep(self, self.supervisor)
         self._report = ReportRefresher(logs, settings.monitors.report_every_s)
+
+    def _splitter_for_other_loops(self) -> TurnSplitter | None:
+        rollout, call_format = self.config.actor_rollout_ref.rollout, self.settings.episode.call_format
+        call_format = rollout.multi_turn.format if call_format == AUTO else call_format
+        is_known = not isinstance(call_format, str) or call_format in (AUTO, *DIALECTS, *NAMED)
+        has_own_manager = "verl_plugins." not in (rollout.agent.get("agent_loop_manager_class") or "verl_plugins.")
+        may_call = (
+            rollout.multi_turn.enable or has_own_manager or rollout.agent.default_agent_loop != "single_turn_agent"
+        )
+        is_wanted = self.settings.runs("call_ratio") or self.settings.tis.level == "tool_call"
+        return TurnSplitter(self.tokenizer, call_format) if may_call and is_known and is_wanted else None
 
     def _run_step(self) -> Metrics:
         trainer, step, supervisor = self.config.trainer, self.global_steps, self.supervisor
@@ -242,6 +263,12 @@ class BallastTrainer(VerlStages):
             self.supervisor.journal.write_metrics(self.global_steps, metrics)
             if self.settings.runs("monitors"):
                 self._report.refresh_if_due()
+
+
+def _actors_of(manager: AgentLoopManagerTQ) -> list[ActorHandle]:
+    """A manager of the user's own keeps its workers under any name."""
+    held = (each for value in vars(manager).values() for each in (value if isinstance(value, list) else [value]))
+    return getattr(manager, "agent_loop_workers", None) or [each for each in held if isinstance(each, ActorHandle)]
 
 
 @register_trainer("ballast_sync")

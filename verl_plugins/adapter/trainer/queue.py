@@ -24,6 +24,7 @@ from ...routing.router import Draw
 from ...run.journal import Segments, Trained
 from ...run.urls import mask_urls
 from ...verifiers import Verdict
+from ...verifiers.attempt import Record
 from ..dataset import VerlDataset
 from ..rollout.agent_loop import DRAW_COLUMN, EPISODE_FIELD, REPLAY_COLUMN, STAGE_COLUMN, WHOLE_TASK
 
@@ -149,18 +150,22 @@ def read_rollouts(keys: list[str], partition: str) -> defaultdict[str, list[Roll
     if not keys:
         return groups
     keys = sorted(keys, key=lambda key: (key.split("_")[0], *map(int, key.split("_")[1:])))
-    data = tq.kv_batch_get(keys, partition, ["rm_scores", "response_mask", "extra_fields"])
-    rows = zip(
-        keys, data["rm_scores"].unbind(), data["response_mask"].unbind(), list(data["extra_fields"]), strict=True
-    )
+    data = tq.kv_batch_get(keys, partition, ["rm_scores", "response_mask", "extra_fields", "reward_extra_info"])
+    rows = zip(keys, data["rm_scores"].unbind(), data["response_mask"].unbind(), _extra_fields(data), strict=True)
     for sample, grouped in itertools.groupby(rows, key=lambda row: row[0].rsplit("_", 1)[0]):
         own_keys, scores, masks, extras = zip(*grouped, strict=True)
-        extra = getattr(extras[-1], "data", extras[-1])
-        verdict = _verdict(float(scores[-1].sum()), extra.get("reward_extra_info") or {})
-        episode = json.loads(extra.get(EPISODE_FIELD, "{}"))
+        verdict = _verdict(float(scores[-1].sum()), extras[-1].get("reward_extra_info") or {})
+        *earlier, episode = (json.loads(each.get(EPISODE_FIELD, "{}")) for each in extras)
         tokens = sum(int(mask.sum()) for mask in masks) - episode.get("shared_tokens", 0)
-        groups[sample.split("_")[0]].append(Rollout(verdict, tokens, episode, list(own_keys)))
+        groups[sample.split("_")[0]].append(Rollout(verdict, tokens, episode, list(own_keys), earlier=earlier))
     return groups
+
+
+def _extra_fields(data: TensorDict) -> list[Record]:
+    """A manager of the user's own may store each of them as a column, as uni-agent's does."""
+    name = next((each for each in ("extra_fields", "reward_extra_info") if each in data), None)
+    values = [getattr(each, "data", each) or {} for each in data[name]] if name else [{}] * len(data)
+    return values if name == "extra_fields" else [{"reward_extra_info": each} for each in values]
 
 
 def read_text(keys: list[str], tokenizer: PreTrainedTokenizerBase) -> list[Segments]:

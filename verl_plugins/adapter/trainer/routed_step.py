@@ -56,6 +56,9 @@ class RoutedStep:
         self._scores = [each.verdict.reward or 0.0 for each in rollouts]
         if rollouts:
             trainer.dump_rollouts(self._queue.peek(rollouts))
+        with self._supervisor.timed():
+            groups, journal = [routed.rolled_out for routed in filled.routed], self._supervisor.journal
+            journal.write_failures(trainer.global_steps, groups, lambda keys: read_text(keys, trainer.tokenizer))
         self._queue.clear_discarded()
         return filled
 

@@ -4,7 +4,7 @@ import transfer_queue as tq
 from torch.utils.data import Dataset
 from transfer_queue import KVBatchMeta
 
-from ...reward import marked
+from ...reward import ROW_MARKS, marked
 from ...routing.rollouts import FinishedGroup
 from ...routing.router import Draw
 from ...run.notices import warn
@@ -14,7 +14,7 @@ from ..rollout.agent_loop import TASK_COLUMN
 from ..verl_internals import Metrics, VerlStages
 from .queue import read_rollouts, read_text, read_trained
 from .targets import loss_extras
-from .update import read_for_targets, store_per_token
+from .update import count_calls, read_for_targets, store_per_token
 
 
 class NumberedDataset(Dataset[dict[str, object]]):
@@ -27,7 +27,9 @@ class NumberedDataset(Dataset[dict[str, object]]):
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> dict[str, object]:
-        return {**marked(self._dataset[index], shadow=False), TASK_COLUMN: int(index)}
+        row = marked(self._dataset[index], shadow=False)
+        row["extra_info"][ROW_MARKS]["task"] = int(index)  # a manager of the user's own may store no other column
+        return row | {TASK_COLUMN: int(index)}
 
     def __getattr__(self, name: str) -> object:
         if name in ("state_dict", "load_state_dict"):  # the loader saves a data set that has them
@@ -46,6 +48,8 @@ class StockStep:
         trainer, supervisor, step = self._trainer, self._supervisor, self._trainer.global_steps
         batch = trainer.stock_step(metrics, self)
         metrics.update(supervisor.watch(step, self._groups))
+        with supervisor.timed():
+            supervisor.journal.write_failures(step, self._groups, lambda keys: read_text(keys, trainer.tokenizer))
         trained = set(batch.keys)
         if groups := [group for group in self._groups if any(each.keys[-1] in trained for each in group.scorable())]:
             sample = groups[step % len(groups)]
@@ -62,9 +66,7 @@ class StockStep:
     def after_sampling(self, batch: KVBatchMeta) -> KVBatchMeta:
         with self._supervisor.timed():
             by_group = list(read_rollouts(batch.keys, batch.partition_id).values())
-            rows = tq.kv_batch_get([each[0].keys[0] for each in by_group], batch.partition_id, ["uid", TASK_COLUMN])
-            # Groups that were in flight in a checkpoint of stock verl's have no numbers.
-            tasks = list(rows[TASK_COLUMN]) if TASK_COLUMN in rows else []
+            tasks = _task_numbers([each[0].keys[0] for each in by_group], batch.partition_id)
             step = self._trainer.global_steps
             if not tasks:
                 warn(f"the groups of step {step} cannot be traced to their tasks, so the monitors skip them")
@@ -75,9 +77,9 @@ class StockStep:
 
     def before_advantages(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         rollouts = [each for group in self._groups for each in group.rollouts]
-        data, spans = read_for_targets(batch, rollouts, self._settings)
+        data, spans = read_for_targets(batch, rollouts, self._settings, self._trainer.splitter)
         extras, found = loss_extras(data, spans, self._trainer.config, self._settings)
-        metrics.update(found)
+        metrics.update(found, **count_calls(spans))
         return store_per_token(batch, extras) if extras else batch
 
     def before_update(self, batch: KVBatchMeta) -> None:
@@ -99,3 +101,12 @@ class StockStep:
         kept = batch.select_keys([key for key in batch.keys if key not in unwanted])
         kept.extra_info = batch.extra_info
         return kept
+
+
+def _task_numbers(keys: list[str], partition: str) -> list[int]:
+    """Empty for groups that were in flight in a checkpoint of stock verl's."""
+    if TASK_COLUMN in (rows := tq.kv_batch_get(keys, partition, ["uid", TASK_COLUMN])):
+        return list(rows[TASK_COLUMN])
+    rows = tq.kv_batch_get(keys, partition, ["uid", "extra_info"])
+    marks = [each.get(ROW_MARKS, {}) for each in rows["extra_info"]] if "extra_info" in rows else [{}]
+    return [each["task"] for each in marks] if all("task" in each for each in marks) else []

@@ -10,6 +10,7 @@ from verl.utils.debug import marked_timer
 from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.utils.metric import reduce_metrics
 
+from ...episodes.splitting import TurnSplitter, sampled_turns
 from ...monitors.masks import guard_masks
 from ...routing.rollouts import Rollout, Spans
 from ...settings import Settings
@@ -24,7 +25,7 @@ def update(
 ) -> KVBatchMeta:
     config, timing = trainer.config, trainer.timing_raw
     full_size = config.actor_rollout_ref.actor.ppo_mini_batch_size * _trained_per_group(config, settings)
-    trainer.mini_batches = max(1, round(len(batch) / full_size))
+    trainer.mini_batches = max(1, round(len(rollouts) / full_size))
     batch.extra_info["temperature"] = config.actor_rollout_ref.rollout.temperature
     batch = trainer.pad_and_balance(batch, metrics)
     if _needs_old_log_probs(trainer, rollouts, settings):
@@ -75,11 +76,11 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings:
 
 
 def read_for_targets(
-    batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings
+    batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings, splitter: TurnSplitter | None = None
 ) -> tuple[dict[str, torch.Tensor], list[Spans]]:
-    """The batch's padded tensors, past the mask guard, and each row's spans."""
+    """The batch's padded tensors, past the mask guard, and each row's spans. `splitter` finds those not recorded."""
     stored = tq.kv_batch_get(batch.keys, batch.partition_id, ["response_mask", "rm_scores", "values", *LOG_PROBS])
-    records = {key: rollout.episode for rollout in rollouts for key in rollout.keys}
+    records = {key: each for r in rollouts for key, each in zip(r.keys, [*r.earlier, r.episode], strict=True)}
     episodes = [records.get(key, {}) for key in batch.keys]
     data = dict(stored.to_padded_tensor().items())
     if settings.monitors.mask_guard and settings.runs("monitors"):
@@ -87,7 +88,23 @@ def read_for_targets(
     if "rollout_log_probs" in data and any(replayed := [bool(each.get("replayed")) for each in episodes]):
         # No engine sampled these. An importance weight would silence just what the policy has forgotten.
         data["rollout_log_probs"][replayed] = data["old_log_probs"][replayed]
+    if splitter and not any(episodes):
+        return data, _found_spans(batch, splitter)
     return data, [episode.get("spans", ()) for episode in episodes]
+
+
+def _found_spans(batch: KVBatchMeta, splitter: TurnSplitter) -> list[Spans]:
+    names = ["prompts", "responses", "response_mask"]
+    stored = tq.kv_batch_get(batch.keys, batch.partition_id, names)
+    rows = zip(*([each.tolist() for each in stored[name].unbind()] for name in names), strict=True)
+    return [
+        [(at + call.start, at + call.end, "call") for at, turn in sampled_turns(splitter, *row) for call in turn.calls]
+        for row in rows
+    ]
+
+
+def count_calls(spans: list[Spans]) -> dict[str, int]:
+    return {"ballast/trained_calls": sum(kind == "call" for row in spans for *_, kind in row)}
 
 
 def store_per_token(batch: KVBatchMeta, padded: dict[str, torch.Tensor]) -> KVBatchMeta:
@@ -101,10 +118,10 @@ def store_per_token(batch: KVBatchMeta, padded: dict[str, torch.Tensor]) -> KVBa
 def _store_targets(
     trainer: VerlStages, batch: KVBatchMeta, rollouts: list[Rollout], settings: Settings, beta: float, metrics: Metrics
 ) -> tuple[KVBatchMeta, int]:
-    data, spans = read_for_targets(batch, rollouts, settings)
+    data, spans = read_for_targets(batch, rollouts, settings, trainer.splitter)
     controller = getattr(trainer, "kl_ctrl_in_reward", None)
     targets, found = compute_targets(data, batch.keys, spans, trainer.config, settings, beta, controller)
-    metrics.update(found)
+    metrics.update(found, **count_calls(spans))
     if "rollout_log_probs" in data and any(each.episode.get("replayed") for each in rollouts):  # verl's saw zeros
         metrics.update(calculate_debug_metrics(DataProto.from_dict({**data, "responses": data["response_mask"]})))
     return store_per_token(batch, targets), int(targets["response_mask"].any(1).sum())
