@@ -8,6 +8,8 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Tests read its chat templates. It must not be importable: verl 0.9.1 fails beside a current TRL.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/templates trl==1.20.0
 	touch $@
 
 demo: setup

@@ -22,18 +22,22 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 3_000_000, 0.7, {"ballast": 3e-4}),
-    "babyai": Task("babyai_cpu", 3_000_000, 0.7, {"ballast": 3e-4}),
-    "reasoning": Task("reasoning_cpu", 3_000_000, 0.7, {"ballast": 3e-4}),
+    "aftersales": Task("aftersales_tiny", 1_500_000, 0.7, {"ballast": 3e-4}),
+    "babyai": Task("babyai_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
+    "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
 }
 BASELINES = ("grpo", "dapo", "pools")
-ABLATIONS = {
-    "no_stages": ("+baseline=no_stages",),
-    "reference": ("+baseline=reference",),
+LEAN = "+variant=lean"
+ARMS = {
+    **{arm: (f"+baseline={arm}",) for arm in ("ballast", "no_stages", *BASELINES)},
+    "lean": (LEAN,),
+    "lean_all_rollouts": (LEAN, "ballast.router.trained_rollouts=null"),
+    "lean_no_replay": (LEAN, "ballast.router.replay_share=0"),
+    "lean_any_group": (LEAN, "ballast.router.needs_success=false"),
 }
-ARMS = {**{arm: (f"+baseline={arm}",) for arm in ("ballast", *BASELINES)}, **ABLATIONS}
 SEARCHED_RATES, SEARCH_SEED, SEARCH_SHARE = (1e-4, 3e-4), 0, 0.5
-EVERY, MAX_STEPS = 5, 1000
+# Steps between evaluations, so that all arms have about as many for their compute.
+EVERY, EVERY_IF_LEAN, MAX_STEPS = 2, 6, 1000
 CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
 
 
@@ -68,7 +72,7 @@ def start_policy(task: Task, out: Path) -> list[str]:
 def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="aftersales")
-    parser.add_argument("--arms", type=lambda text: text.split(","), default=["ballast", *BASELINES])
+    parser.add_argument("--arms", type=lambda text: text.split(","), default=["ballast", "lean", *BASELINES])
     parser.add_argument("--seeds", type=lambda text: [int(each) for each in text.split(",")], default=[1, 2, 3])
     parser.add_argument("--search", action="store_true", help="try the learning rates on one short seed instead")
     parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
@@ -94,8 +98,9 @@ def main() -> None:
     for arm, seed, rate in runs:
         folder = out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
         overrides = [*ARMS[arm], f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}", *common]
+        every = EVERY_IF_LEAN if arm.startswith("lean") and arm != "lean_all_rollouts" else EVERY
         points = experiment.run(
-            folder, overrides, args.steps, min(EVERY, args.steps), budget, float("inf"), task.recipe
+            folder, overrides, args.steps, min(every, args.steps), budget, float("inf"), task.recipe
         )
         if not points:
             raise SystemExit(f"{arm} spent a budget of {budget:,.0f} before its first evaluation: raise --budget")

@@ -43,7 +43,7 @@ def stock_job(reward_file):
 
 
 class Launch:
-    def __init__(self, folder, config, *overrides, env=None, succeeds=True, cold=False):
+    def __init__(self, folder, config, *overrides, env=None, succeeds=True, cold=False, run="run"):
         """Started from `folder`, with a relative run path. Only a `cold` launch imports verl afresh."""
         ray_folder = tempfile.mkdtemp(prefix="ray")  # short, because it holds sockets
         environment = {**os.environ, "RAY_TMPDIR": ray_folder, "PYTHONPATH": f"{TESTS}:{SCRIPTS}", **(env or {})}
@@ -51,7 +51,7 @@ class Launch:
         command = [*launcher, "--config-name", config, *map(str, overrides), *forked]
         try:
             done = subprocess.run(
-                [*command, "trainer.default_local_dir=run"],
+                [*command, f"trainer.default_local_dir={run}"],
                 cwd=folder,
                 env=environment,
                 stdout=subprocess.PIPE,
@@ -63,7 +63,7 @@ class Launch:
             shutil.rmtree(ray_folder, ignore_errors=True)
         (folder / "output.log").write_text(done.stdout)
         assert (done.returncode == 0) == succeeds, done.stdout[-6000:]
-        self.output, self.run = done.stdout, folder / "run"
+        self.output, self.run = done.stdout, folder / run
         self.lines = list(read_log(self.run / "metrics.jsonl"))
         self.steps = [line["data"] for line in self.lines if line["step"]]
         self.groups = list(read_log(self.run / "groups.jsonl"))

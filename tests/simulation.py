@@ -41,7 +41,10 @@ class Source:
             )
             rollouts.append(Rollout(verdict, 10, keys=[object()]))
             self.held.add(rollouts[-1].keys[0])
-        return FinishedGroup(draw, rollouts, step)
+            rollouts[-1].episode = {"turns": [[step]], "counters": {}, "ending": "closed", "tools": []}
+        replayed = draw.replay and Rollout(Verdict(1.0), episode={"replayed": True}, keys=[object()])
+        self.held.update(replayed.keys if replayed else ())
+        return FinishedGroup(draw, rollouts, step, replayed)
 
 
 class Run:

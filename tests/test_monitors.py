@@ -100,7 +100,7 @@ def test_one_kind_may_turn_to_transfers_only_if_it_then_succeeds(tmp_path, succe
     }
     later = start | {"ballast/transfer_rate/k0": 0.9, "ballast/success/k0": success}
     findings = open_run(write_run(tmp_path, lambda step: later if step > 20 else start)).findings()
-    assert [finding.kinds for finding in findings] == kinds
+    assert [finding.kinds for finding in findings if finding.check != "stuck"] == kinds
 
 
 def test_sampling_noise_on_a_small_shadow_set_is_not_a_gap(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -40,6 +41,14 @@ def make_run(folder, steps, text=HOSTILE, stale=False):
                 json.dumps({"step": step, "task": HOSTILE, "kind": "k", "stage": None, "trajectories": [each] * 4}),
                 file=samples,
             )
+    failure = {
+        "step": 1,
+        "task": "t",
+        "kind": text,
+        "verdict": {"reward": 0, "checks": {"read": False}},
+        "segments": [],
+    }
+    (folder / "failures.jsonl").write_text(json.dumps(failure) + "\n")
     entry = {"task": HOSTILE, "kind": "repair", "reason": "missing_tool", "missing_tools": ["book_repair"]}
     (folder / "quarantine.json").write_text(json.dumps({"tasks": [entry]}))
     return str(folder)
@@ -48,6 +57,12 @@ def make_run(folder, steps, text=HOSTILE, stale=False):
 def test_the_report_of_5000_steps_stays_under_10_mb(tmp_path):
     assert main(["report", make_run(tmp_path / "long", 5000, text=HOSTILE * 12)]) == 0
     assert (tmp_path / "long/report.html").stat().st_size < 10_000_000
+
+
+def test_long_groups_still_come_from_the_whole_run(tmp_path):
+    assert main(["report", make_run(tmp_path / "long", 100, text="word " * 3000)]) == 0
+    steps = [int(each) for each in re.findall(r"<option>step (\d+)", (tmp_path / "long/report.html").read_text())]
+    assert len(steps) < 20 and steps[-1] == 1 and steps[0] > 95 and any(40 < each < 60 for each in steps)
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH, or BALLAST_BROWSER")
@@ -62,7 +77,12 @@ def test_in_a_browser_it_draws_offline_and_model_text_stays_text(tmp_path):
         page.goto((tmp_path / "both.html").as_uri())
         assert page.locator(".headline").all_inner_texts() == ["First cause: correctness", "No finding"]
         page.wait_for_function("document.querySelectorAll('.plot .scatterlayer .trace').length > 30")
-        assert page.locator(".plot").count() == 16 and "book_repair" in page.locator("table").first.inner_text()
+        assert page.locator(".plot").count() == 8 and "book_repair" in page.locator("table").first.inner_text()
+        assert {"sick: KL", "well: KL"} <= set(page.locator(".legendtext").all_text_contents())
+        failures = page.locator(".failures").first
+        listed = failures.locator("details:visible").count()
+        failures.locator(".reason").select_option("not read")
+        assert 1 == failures.locator("details:visible").count() < listed
         browser = page.locator(".browser").first
         assert browser.locator("article:visible").count() == 4
         newest = browser.locator(".masked:visible").first.inner_text()

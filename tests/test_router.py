@@ -189,7 +189,7 @@ def test_observing_changes_nothing_and_reports_the_saving(tmp_path):
     assert watching.metrics["ballast/route/replay"] == 8 and watching.metrics["ballast/router/avoidable_rollouts"] == 32
 
 
-def test_hope_draws_a_failing_kind_more_and_focus_draws_a_mastered_one_less(tmp_path):
+def test_failure_weight_draws_a_failing_kind_more_and_priority_draws_a_mastered_one_less(tmp_path):
     def drawn(**settings):
         run = Run(tmp_path, tasks(2000, *CHANCES), by_kind, router={"kind_patience": 9999, **settings}).advance(40)
         return Counter(task.kind for _, task, draw, _ in run.history if not draw.review)
@@ -228,3 +228,20 @@ def test_difficulty_pools_and_dapos_filter_are_parts_that_resume(tmp_path):
     drawn = Counter(task.kind for _, task, _, _ in unbroken.history)
     assert drawn["middling"] > 1.25 * max(drawn["easy"], drawn["hopeless"])
     assert unbroken.filled.train == [each.rolled_out for each in unbroken.filled.routed if each.group.std]
+
+
+def test_a_lost_branch_trains_again_on_its_stored_success_also_after_a_resume(tmp_path):
+    def reward(task, stage, step, rng):
+        return float(rng.random() < (0.5 if task.kind == "common" else 0.2 * (step <= 3)))
+
+    def trained_on_rare(run):
+        return [group for group in run.advance().filled.train if run.catalog[group.draw.task].kind == "rare"]
+
+    tasks = [Task(f"{kind}{number}", kind) for kind in ("common", "rare") for number in range(40)]
+    lean = {"router": {"replay_share": 0.5, "trained_rollouts": 2}}
+    state = json.loads(json.dumps(Run(tmp_path / "a", tasks, reward, **lean).advance(5).supervisor.state_dict()))
+    plain, resumed = (Run(tmp_path / "a", tasks, reward, step=5, state=state, **each) for each in ({}, lean))
+    assert not [group for _ in range(5) for group in trained_on_rare(plain)]
+    groups = [group for _ in range(5) for group in trained_on_rare(resumed)]
+    assert len(groups) > 5 and {tuple(each.verdict.reward for each in group.rollouts) for group in groups} == {(0, 1)}
+    assert not resumed.source.held and not resumed.metrics.get("ballast/success/rare")

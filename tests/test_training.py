@@ -130,6 +130,16 @@ def test_the_best_policy_loads_and_the_report_is_there(legs):
     assert "under 100" in second.output
 
 
+def test_failures_are_kept_and_shown_with_their_checks_and_rates(legs, capsys):
+    run = legs[1].run
+    assert {each["step"] for each in read_log(run / "failures.jsonl")} == set(range(1, 7))
+    assert main(["episodes", str(run), "--kind", "damaged_refund", "--failed", "--json"]) == 0
+    shown = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert shown and all(each["reward"] < 0.9 and each["reasons"] and each["segments"] for each in shown)
+    assert 0 < legs[1].steps[0]["ballast/guardrail/write_before_confirmation"] < 1
+    assert "guardrail: write_" in (page := (run / "report.html").read_text()) and "shadow set, step 6" in page
+
+
 def moved_from_start(folder):
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
@@ -173,6 +183,24 @@ def test_ppo_with_a_critic_on_low_precision_rollouts_while_the_router_observes(t
         assert step["critic/vf_loss"] > 0 and step["actor/grad_norm"] > 0 and step["ballast/trained_groups"] == 8
         assert step["rollout_corr/k3_kl"] > 1e-5
         assert step["ballast/router/untaught_rollouts"] == 4 * (8 - step["ballast/route/train"]) > 0
+
+
+def test_stored_successes_are_replayed_and_only_the_ends_of_a_group_train(tmp_path):
+    lean = ("ballast.router.trained_rollouts=2", "ballast.router.replay_share=1", "trainer.val_before_train=false")
+    run = Launch(
+        tmp_path,
+        "aftersales_tiny",
+        *SMALL,
+        *FEW_TICKETS,
+        *lean,
+        "data.train_batch_size=24",
+        "trainer.total_training_steps=3",
+    )
+    assert sum(step["ballast/replayed"] for step in run.steps) > 0
+    for step in run.steps:
+        trained_length = step["prompt_length/mean"] + step["response_length/mean"]
+        assert step["ballast/trained_tokens"] == pytest.approx(2 * step["ballast/trained_groups"] * trained_length)
+        assert step["training/rollout_probs_diff_max"] < 1e-4 and step["ballast/tis/mean"] == pytest.approx(1, abs=1e-4)
 
 
 def test_the_mask_guard_stops_a_run_before_its_first_update(tmp_path, capsys):

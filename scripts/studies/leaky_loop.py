@@ -10,5 +10,6 @@ from verl_plugins.adapter.rollout.agent_loop import AGENT_NAME, EpisodeLoop, reg
 class LeakyLoop(EpisodeLoop):
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         output = await super().run(sampling_params, **row)
-        output.response_mask = [1] * len(output.response_mask)
+        for each in output if isinstance(output, list) else [output]:
+            each.response_mask = [1] * len(each.response_mask)
         return output

@@ -32,6 +32,8 @@ class Policy(Protocol):
 
 
 def run(args: Namespace) -> None:
+    if args.url and "=" in (args.model or ""):  # with no model to name, argparse takes the first override for one
+        args.model, args.overrides = None, [args.model, *args.overrides]
     if bool(args.url) != bool(args.served_model) or bool(args.url) == bool(args.model):
         raise BadInput("name either a model or a run, or both --url and --model")
     recipe = load_recipe(args.recipe, args.overrides, with_verl=True)

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from weakref import WeakKeyDictionary
 import psutil
 from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.oauth import BearerAuth
+from mcp.client.stdio import stdio_client
 from mcp.types import INVALID_PARAMS, CallToolResult, TextContent
 
 from ..errors import Outage, ToolError
@@ -157,7 +159,8 @@ class McpEnvironment:
         tied = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
         program, *arguments = [*tied, *map(filled, self._command)]
         env = {name: filled(value) for name, value in self._env.items()}
-        return Client(StdioServerParameters(command=program, args=arguments, env=env))
+        server = StdioServerParameters(command=program, args=arguments, env=env)
+        return Client(stdio_client(server, sys.__stderr__ or sys.stderr))  # a notebook's sys.stderr is no real file
 
     async def _call_own(self, session: Session, name: str, arguments: Record) -> str:
         if (result := await session.client.call_tool(name, arguments)).is_error:

@@ -23,6 +23,7 @@ TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0":
 _PARTS = {"rubric": Rubric.model_fields, "customer": CustomerScript.model_fields}
 _PARENT = {name: parent for parent, fields in _PARTS.items() for name in fields}
 _NEVER_A_NOTE = ("checks", "guardrails", "assertions", "confirms")
+_LIKE_MANY_NOTES = {"customer.cues", "customer_cues"}  # such as customer_name
 _FACT = re.compile(r"(?:customer\.)?facts?\.(.+)", re.IGNORECASE)
 _STRUCTURED = re.compile(r"\s*(?:[\[{]|\w+\.[^=\s]+\.\w+\s*=)")
 _FREE_FORM = ("equals", "arguments", "records")  # null is a value in these
@@ -119,7 +120,7 @@ def _misspelling(name: str, is_structured: bool) -> str | None:
         spellings |= dict.fromkeys(("expected", "expectation"), "expect")
     meant = [each for each in spellings if len(name) > 3 and _one_slip_apart(name, each)]
     if is_structured and not meant:
-        close = difflib.get_close_matches(name, spellings, cutoff=0.75)
+        close = difflib.get_close_matches(name, spellings.keys() - _LIKE_MANY_NOTES, cutoff=0.75)
         meant = [each for each in close if each not in name and _word_count(each) == _word_count(name)]
     return f"looks like a misspelt {spellings[meant[0]]}" if meant else None
 

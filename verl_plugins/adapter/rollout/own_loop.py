@@ -47,7 +47,8 @@ class OwnLoop(EpisodeLoop):
             self._refuse_unscorable(verdict)
             outputs[-1].reward_score = verdict.columns()["score"]
             outputs[-1].extra_fields["reward_extra_info"] = verdict.columns()
-        for output in outputs:  # verl needs it of a loop that returns several sequences
+        for output in outputs:  # verl reads both back, and stores only the fields that were set
+            output.num_turns = output.num_turns
             output.extra_fields.setdefault("reward_extra_info", {})
         return outputs
 

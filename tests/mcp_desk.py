@@ -1,0 +1,58 @@
+"""A real MCP server. Over HTTP each session has a database of its own."""
+
+import asyncio
+import json
+import os
+import sqlite3
+import sys
+import time
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("desk", log_level="CRITICAL")
+sessions = {}
+
+
+def database(context):
+    if sys.argv[1] != "--port":
+        return sqlite3.connect(sys.argv[1], isolation_level=None)
+    key = context.request_context.request.headers["mcp-session-id"]
+    return sessions.setdefault(key, sqlite3.connect(":memory:", isolation_level=None))
+
+
+@server.tool()
+async def renew(loan: str, context: Context) -> str:
+    """Extend a loan."""
+    if not database(context).execute("UPDATE loans SET renewals = renewals + 1 WHERE id = ?", [loan]).rowcount:
+        raise ToolError("no such loan")
+    await asyncio.sleep(0.05)
+    return "renewed"
+
+
+@server.tool()
+async def hang(file: str) -> str:
+    with open(file, "w") as out:
+        out.write(str(os.getpid()))
+    time.sleep(600)
+
+
+@server.tool()
+async def crash() -> str:
+    os._exit(1)
+
+
+@server.tool()
+async def reset(records: dict, context: Context) -> str:
+    database(context).execute("CREATE TABLE loans (id TEXT PRIMARY KEY, renewals INTEGER)")
+    database(context).executemany("INSERT INTO loans VALUES (?, 0)", [[key] for key in records["loans"]])
+    return "ready"
+
+
+@server.tool()
+async def dump(context: Context) -> str:
+    rows = database(context).execute("SELECT * FROM loans")
+    return json.dumps({"loans": {key: {"renewals": count} for key, count in rows}})
+
+
+server.run("streamable-http", port=int(sys.argv[2])) if sys.argv[1] == "--port" else server.run()
