@@ -2,6 +2,7 @@
 defaults:
   - ppo_trainer
   - ballast
+  - optional engine: ${model_engine}
   - _self_
 
 hydra:
@@ -16,7 +17,6 @@ data: {seed: "${ballast.seed}", dataloader_num_workers: 0}
 
 actor_rollout_ref:
   actor:
-    strategy: fsdp2
     use_kl_loss: true
     kl_loss_coef: ${ballast.kl.beta}
     use_dynamic_bsz: true

@@ -43,7 +43,7 @@ def test_every_set_of_plugins_runs_just_those():
     for names in (each for size in range(1, len(NAMES) + 1) for each in itertools.combinations(NAMES, size)):
         made = make_plan(job.config, job.settings.model_copy(update={"plugins": dict.fromkeys(names, True)}))
         assert tuple(name for name, choice in made.plugins.items() if choice.on) == names
-        assert bool(made.changed) == bool({"verifier", "tis"} & set(names))
+        assert bool(made.changed) == bool({"verifier", "tis", "shared_prefix"} & set(names))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,8 @@ def test_every_set_of_plugins_runs_just_those():
         (f"{ACTOR}.use_kl_loss=false", {"adaptive_kl"}),
         ("algorithm.rollout_correction.rollout_is=sequence", {"tis"}),
         ("+ballast.plugins.tis=false", {"tis"}),
-        ("distillation.enabled=true", {"router", "adaptive_kl", "tis", "call_ratio"}),
+        ("distillation.enabled=true", {"router", "adaptive_kl", "tis", "call_ratio", "shared_prefix"}),
+        (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", {"shared_prefix"}),
         ("ballast.router.observe_only=true", {"router", "adaptive_kl", "tis", "call_ratio"}),
         ("trainer.use_v1=false", set(NAMES)),
         ("ballast.enable=false", set(NAMES)),
@@ -110,7 +111,10 @@ def test_a_launch_changes_only_what_it_announces():
 def test_verls_examples_take_the_plugin_and_keep_their_kl(plan):
     for line in EXAMPLES.read_text().splitlines():
         aside, changed = plan(*json.loads(line)["overrides"], "+plugin=ballast")
-        assert "monitors" not in aside and changed.keys() <= {"algorithm.rollout_correction.rollout_is"}
+        assert "monitors" not in aside and changed.keys() <= {
+            "algorithm.rollout_correction.rollout_is",
+            "actor_rollout_ref.model.external_lib",
+        }
 
 
 @pytest.mark.parametrize(

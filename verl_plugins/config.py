@@ -48,6 +48,16 @@ def job_kl_coefficient(config: DictConfig) -> float:
     return float(config.algorithm.kl_ctrl.kl_coef) if OmegaConf.select(config, "algorithm.use_kl_in_reward") else 0.0
 
 
+def sequence_parallel_size(config: DictConfig) -> int:
+    """Ulysses' size, under any of the keys that verl reads it from."""
+    keys = (
+        "ulysses_sequence_parallel_size",
+        "fsdp_config.ulysses_sequence_parallel_size",
+        "veomni.ulysses_parallel_size",
+    )
+    return max(OmegaConf.select(config.actor_rollout_ref.actor, key) or 1 for key in keys)
+
+
 def _first_beta(*, _root_: DictConfig) -> float:
     from .settings import KlSettings
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from omegaconf import DictConfig
 
-from .config import plain
+from .config import plain, sequence_parallel_size
 from .episodes.formats import AUTO, dialect_of
 from .errors import BadInput
 from .loading import load_domain, load_verifier
@@ -102,7 +102,7 @@ def _size_faults(config: DictConfig) -> Iterator[str]:
 def _warnings(config: DictConfig, plan: Plan) -> Iterator[str]:
     rollout = config.actor_rollout_ref.rollout
     actor, longest = config.actor_rollout_ref.actor, config.data.max_prompt_length + config.data.max_response_length
-    per_gpu = actor.ppo_max_token_len_per_gpu * actor.get("ulysses_sequence_parallel_size", 1)
+    per_gpu = actor.ppo_max_token_len_per_gpu * sequence_parallel_size(config)
     limits = {
         "rollout.max_model_len": rollout.max_model_len,
         # The CPU engine gives a longer row a micro-batch to itself.

@@ -301,8 +301,10 @@ class RouterSettings(OldKeys, StrictModel):
 
 
 class CpuSettings(OldKeys, StrictModel):
-    """The back end for CPUs."""
+    """The in-process back end."""
 
+    use_gpu: bool = False
+    """Run on the machine's GPU if it has one. `backend=local` sets it."""
     fork_workers: bool = True
     """Start a local run's Ray workers from one process that has imported verl, which is faster."""
     meter: str | None = None

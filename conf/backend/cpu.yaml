@@ -13,7 +13,7 @@ actor_rollout_ref:
     use_torch_compile: false
     fsdp_config: {use_torch_compile: false}
   ref:
-    fsdp_config: {use_torch_compile: false}
+    fsdp_config: {use_torch_compile: false, param_offload: false}
   rollout:
     name: ballast_cpu
     custom: ${oc.select:ballast.cpu,null}  # a job may use this back end without Ballast

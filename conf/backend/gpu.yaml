@@ -5,9 +5,6 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 16384
     # A micro-batch's logits are its largest tensor, and the entropy would keep several more of that size.
     entropy_from_logits_with_chunking: true
-    entropy_checkpointing: true
-  ref:
-    fsdp_config: {param_offload: true}
   rollout:
     name: vllm
     gpu_memory_utilization: 0.6

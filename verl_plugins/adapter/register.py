@@ -9,7 +9,7 @@ try:
     config.register()
 
     # Never detected: CPU-only actors on a GPU cluster would pick it.
-    if os.environ.get("VERL_PLATFORM") == "cpu":
+    if os.environ.get("VERL_PLATFORM") == "cpu" or os.environ.get("BALLAST_LOCAL_GPU"):
         from .local import backend
 
         backend.register()

@@ -16,11 +16,15 @@ from torch.utils.data import Dataset
 from ..config import plain
 from ..errors import BadInput
 from ..files import write_whole
+from ..run.lora import has_adapter
 from ..settings import SftSettings
 from ..warmstart import UNFINISHED
 from ..warmstart.chats import Example
+from .local.gpu import use_gpu_if_asked
+from .trainer.saving import adapter_merger
 
 STDERR = 2  # the command's own stdout is its result
+LORA_KEYS = ("lora_rank", "lora_alpha", "target_modules", "exclude_modules", "lora_adapter_path")
 SAVES, MIN_SAVE_STEPS = 8, 10
 
 
@@ -43,13 +47,16 @@ def fine_tune(base: str, examples: list[Example], config: DictConfig, settings: 
     work = out / UNFINISHED
     examples = examples * settings.epochs  # as one epoch: verl skips a whole epoch when it resumes at the end of one
     steps = len(examples) // settings.batch_size
-    _claim(work, [base, examples, settings.model_dump()])
-    write_whole(work / "examples.jsonl", (json.dumps(example) + "\n" for example in examples))
+    use_gpu_if_asked(config)
     model, on_cpu = config.actor_rollout_ref.model, config.trainer.device == "cpu"
+    lora = {f"model.{key}": plain(model[key]) for key in LORA_KEYS if model.lora_rank}
+    _claim(work, [base, examples, settings.model_dump(), *lora.values()])
+    write_whole(work / "examples.jsonl", (json.dumps(example) + "\n" for example in examples))
     micro_batch = config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu
     overrides = {
         "model.path": base,
-        "model.external_lib": model.external_lib,
+        **lora,
+        "model.external_lib": plain(model.external_lib),
         "model.enable_gradient_checkpointing": model.enable_gradient_checkpointing,
         "+model.override_config.attn_implementation": model.override_config.get(
             "attn_implementation", "flash_attention_2"
@@ -84,7 +91,10 @@ def fine_tune(base: str, examples: list[Example], config: DictConfig, settings: 
     status = subprocess.run([sys.executable, *command, *arguments], env=environment, stdout=STDERR)
     if status.returncode:
         raise BadInput(f"verl's SFT trainer failed with exit status {status.returncode}; its output is above")
-    shutil.copytree(work / f"global_step_{steps}" / "huggingface", out, dirs_exist_ok=True)
+    saved = work / f"global_step_{steps}" / "huggingface"
+    if lora and has_adapter(saved):
+        adapter_merger(model)(saved)
+    shutil.copytree(saved, out, dirs_exist_ok=True)
     shutil.rmtree(work)
 
 

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from hydra.utils import get_class
+from omegaconf import OmegaConf
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, _agent_loop_registry
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
+from ..config import sequence_parallel_size
 from ..episodes.splitting import TurnSplitter
+from ..prefixes.placing import order_by_rank
 from ..tickets.sources import reading_once
 
 Metrics = dict[str, Any]
@@ -40,6 +43,14 @@ class VerlStages(StockStages):
     mini_batches = 1  # how many the next batch will be cut into
     hooks: StepHooks | None = None
     splitter: TurnSplitter | None = None  # finds the calls in the rollouts of an agent loop that records none
+
+    keeps_groups_together = False
+
+    @property
+    def pads_in_full(self) -> bool:
+        """A critic, Ulysses and a virtual pipeline each count on mini-batches of the configured size."""
+        stages = OmegaConf.select(self.config, "actor_rollout_ref.actor.megatron.virtual_pipeline_model_parallel_size")
+        return bool(self.use_critic or sequence_parallel_size(self.config) > 1 or (stages or 1) > 1)
 
     def stock_step(self, metrics: Metrics, hooks: StepHooks) -> KVBatchMeta:
         self.hooks = hooks
@@ -97,7 +108,11 @@ class VerlStages(StockStages):
         self.on_data_ready()
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics, **options: object) -> KVBatchMeta:
-        return super()._balance_batch(self.hooks.after_sampling(batch) if self.hooks else batch, metrics, **options)
+        batch = super()._balance_batch(self.hooks.after_sampling(batch) if self.hooks else batch, metrics, **options)
+        if self.keeps_groups_together and self.ranks > 1:
+            groups, lengths = [key.split("_")[0] for key in batch.keys], [tag["seq_len"] for tag in batch.tags]
+            batch.reorder(order_by_rank(groups, lengths, self.ranks))
+        return batch
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         batch = self.hooks.before_advantages(batch, metrics) if self.hooks else batch
@@ -110,7 +125,8 @@ class VerlStages(StockStages):
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         """A routed batch has any size. Pad it only as far as its mini-batches need, not to their configured size."""
-        if self.use_critic or self.hooks:
+        self.ranks = dp_size
+        if self.pads_in_full or self.hooks:
             return int(super()._get_required_batch_multiple(dp_size))
         section = self.config.actor_rollout_ref
         if section.actor.use_dynamic_bsz:

@@ -114,6 +114,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--tickets", help="a file, or split:SPLIT; default: every split")
     sub.add_argument("--count", type=_at_least(1), default=200, help="the most tickets to play (default: %(default)s)")
 
+    sub = command("selftest", "check this machine and the recipe's model in a few minutes; exit 1 on a failure")
+    sub.add_argument("--no-training", action="store_true", help="only the checks that need neither Ray nor verl")
+
     sub = command("doctor", "diagnose a run; exit 1 on a finding", recipe=None)
     sub.add_argument("run", type=Path, help="a run's folder, or a metrics file from verl's file logger")
 

@@ -7,8 +7,10 @@ probability that the policy gave each. At the first that it does not keep, it dr
 import asyncio
 import math
 import random
+from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import NamedTuple
 
 
@@ -34,10 +36,10 @@ class SharedTurns:
 
     stop_ids: list[int]
     count_active: Callable[[int], None] = lambda _: None
-    _turns: dict[tuple[int, ...], _Turn] = field(default_factory=dict)
+    _turns: dict[bytes, _Turn] = field(default_factory=dict)
 
     async def generate(self, engine: Engine, context: list[int], room: int, rng: random.Random) -> Drawn:
-        key = (room, *context)
+        key = blake2b(array("q", [room, *context]), digest_size=16).digest()  # a context itself is too large to keep
         if key not in self._turns:
             return await self._lead(key, engine, context, room)
         if (lead := await self._follow(self._turns[key])) is None:
@@ -57,7 +59,7 @@ class SharedTurns:
         rest = await self.generate(engine, context + own.token_ids, room - len(own.token_ids), rng)
         return Drawn(own.token_ids + rest.token_ids, own.log_probs + rest.log_probs, own.versions + rest.versions)
 
-    async def _lead(self, key: tuple[int, ...], engine: Engine, context: list[int], room: int) -> Drawn:
+    async def _lead(self, key: bytes, engine: Engine, context: list[int], room: int) -> Drawn:
         turn = self._turns[key] = _Turn(asyncio.get_running_loop().create_future())
         drawn = None
         try:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import RunStopped
-from ..objective.spans import call_ids_from_spans
 
 UNLIKELY_LOG_PROB, SUSPECT_TOKENS = -5.0, 3
 
@@ -15,9 +15,12 @@ def guard_masks(data: dict[str, Tensor], sampled: Sequence[Sequence[tuple[int, i
     """`sampled` holds each row's ranges as they came from the rollout engine, or None if its loop records none."""
     mask = data["response_mask"].bool()
     recorded = torch.tensor([ranges is not None for ranges in sampled])
-    from_engine = call_ids_from_spans([ranges or () for ranges in sampled], mask.shape[1]) > 0
-    leaks = (mask & ~from_engine).sum(1) * recorded
-    if {"old_log_probs", "rollout_log_probs"} <= data.keys():
+    unexplained = (mask & recorded[:, None]).numpy()
+    for row, ranges in zip(unexplained, sampled, strict=True):
+        for start, end in ranges or ():
+            row[start:end] = False
+    leaks = torch.from_numpy(np.count_nonzero(unexplained, 1))
+    if not recorded.all() and {"old_log_probs", "rollout_log_probs"} <= data.keys():
         # verl's own loops fill in log-prob 0 for observations: certain to the engine, yet unlikely to the trainer.
         suspects = (mask & (data["rollout_log_probs"] == 0) & (data["old_log_probs"] < UNLIKELY_LOG_PROB)).sum(1)
         leaks = leaks + suspects * (~recorded & (suspects >= SUSPECT_TOKENS))

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from ..config import plain, sequence_parallel_size
 from ..settings import TisSettings
 from .plugin import Changes, Plugin
 
 REWARD_FUNCTION = "pkg://verl_plugins.reward"
 DAPO_FILTER = "verl_plugins.routing.filters.RewardsDiffer"
+SHARED_PREFIX_ENGINE = "verl_plugins.adapter.engine.shared_prefix"
 REWARD_METRICS = ("score", "reward", "seq_reward", "seq_final_reward")
 DISTILLATION = "distillation.enabled: the job has a loss of its own"
 
@@ -159,4 +161,32 @@ class CallRatio(Plugin):
             yield DISTILLATION
 
 
-PLUGINS: tuple[type[Plugin], ...] = (Monitors, Verifier, Router, AdaptiveKl, Tis, CallRatio)
+class SharedPrefix(Plugin):
+    """Puts an engine in the place of verl's FSDP engine that computes a prefix once for all the rows that have it."""
+
+    name, purpose = "shared_prefix", "computes a prefix that rows share once, in the old, reference and training passes"
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        model, is_fsdp = self.config.actor_rollout_ref.model, self.actor.strategy in ("fsdp", "fsdp2")
+        reasons = {
+            f"it extends the FSDP engine, and the job has strategy={self.actor.strategy}": not is_fsdp,
+            f"it has no engine for trainer.device={self.config.trainer.device}": self.config.trainer.device
+            not in ("cuda", "cpu"),
+            "sequence parallelism splits the rows": sequence_parallel_size(self.config) > 1,
+            "model.use_fused_kernels replaces the model's forward pass": model.use_fused_kernels,
+            "it needs model.use_remove_padding=true": not model.use_remove_padding,
+            "it does not compute actor.calculate_sum_pi_squared": self.actor.get("calculate_sum_pi_squared"),
+            DISTILLATION: self.config.distillation.enabled,
+        }
+        yield from (reason for reason, holds in reasons.items() if holds)
+
+    def changes(self) -> Changes:
+        given = plain(self.config.actor_rollout_ref.model.external_lib) or []
+        modules = [given] if isinstance(given, str) else given
+        if self.config.trainer.device == "cpu" or SHARED_PREFIX_ENGINE in modules:  # the CPU's engine is built on it
+            return {}
+        return {"actor_rollout_ref.model.external_lib": [*modules, SHARED_PREFIX_ENGINE]}
+
+
+PLUGINS: tuple[type[Plugin], ...] = (Monitors, Verifier, Router, AdaptiveKl, Tis, CallRatio, SharedPrefix)

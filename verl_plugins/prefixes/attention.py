@@ -42,13 +42,26 @@ class Layout(Protocol):
         """Queries are [key heads, tokens, heads per key head, size], as is the result; the others lack the third."""
 
 
-def use_tree_attention(model: PreTrainedModel) -> None:
+class Opaque:
+    """FSDP rebuilds every dataclass among a layer's arguments, to cast its tensors. It leaves this alone."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.attend = layout.attend
+
+
+def why_no_tree_attention(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
-    others = set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES
+    if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+        return f"{config.model_type} has {min(others)} layers"
+    if model._is_stateful:
+        return f"{config.model_type} has recurrent layers"
+    return None if model._can_set_attn_implementation() else f"{config.model_type} has an attention of its own"
+
+
+def use_tree_attention(model: PreTrainedModel) -> None:
+    if cause := why_no_tree_attention(model):
+        raise BadInput(f"{cause}, which Ballast's in-process engine cannot run")
     model.set_attn_implementation(TREE_ATTENTION)
-    if others or config._attn_implementation != TREE_ATTENTION:
-        cause = f"has {min(others)} layers" if others else "has an attention of its own"
-        raise BadInput(f"{config.model_type} {cause}, which Ballast's in-process engine cannot run")
 
 
 @contextmanager

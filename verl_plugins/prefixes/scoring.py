@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .attention import Opaque
 from .tree import PrefixTree, shared_length
 from .trunk import Trunk
 
@@ -42,7 +43,7 @@ class ScoredRows:
 
     def model_inputs(self) -> dict[str, Any]:
         inputs = {"input_ids": self._ids, "position_ids": self._positions}
-        return inputs | {"tree": self._layout, "logits_to_keep": self._nodes}
+        return inputs | {"tree": Opaque(self._layout), "logits_to_keep": self._nodes}
 
     def outputs(self, logits: Tensor, temperature: float = 1.0, entropy: bool = False) -> dict[str, Tensor]:
         size = max(CHUNK_LOGITS // logits.shape[-1], 1)
@@ -89,6 +90,11 @@ def split_by_distinct_tokens(rows: Rows, masks: Rows, most: int, known: int = 0,
     while len(parts) < min(at_least, len(rows)):
         parts.append([max(parts, key=len).pop()])
     return parts
+
+
+def distinct_tokens(rows: Rows, masks: Rows) -> int:
+    ordered = sorted(_needed(rows, _asked(rows, masks)))
+    return sum(map(len, ordered)) - sum(itertools.starmap(shared_length, itertools.pairwise(ordered)))
 
 
 def _asked(rows: Rows, masks: Rows) -> list[np.ndarray]:

@@ -14,6 +14,8 @@ from ..verifiers.english.actions import Actions, phrases_for
 from ..verifiers.english.consent import requested
 from .customer import Customer, Nobody, ScriptedCustomer
 from .environment import Environment, tools_of
+from .scans import SpareTables
+from .state import private_copy
 from .ticket import Ticket
 from .tools import Tool
 from .wording import Wording
@@ -67,6 +69,7 @@ class Domain:
         self.defined_tools = dict(self.tools)  # disabled ones too
         self._action_phrases: dict[str, dict[str, list[str]]] = {}  # by wording
         self.database = database or {}
+        self.spares = SpareTables(self.database, private_copy)
         self.wordings = dict(wordings or {"natural": Wording(policy)})
         self.wording_name = next(iter(self.wordings))
         self.make_ticket = make_ticket

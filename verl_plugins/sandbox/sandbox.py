@@ -23,7 +23,9 @@ class Sandbox:
     """A domain with a back end needs `async with`, which sets the back end up and tears it down."""
 
     def __init__(self, domain: Domain, ticket: Ticket, timeout_s: float = 30.0) -> None:
-        self.state = State(ticket.records, domain.database)
+        self.state = State(
+            ticket.records, domain.database, spares=domain.spares if domain.spares.database is domain.database else None
+        )
         self.log: list[LoggedCall] = []
         self.ended = False
         self._domain, self._ticket, self._timeout_s = domain, ticket, timeout_s

@@ -1,12 +1,13 @@
 """An episode's private view of a shared database."""
 
 import copy
-from collections.abc import Iterator, MutableMapping
+from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
 from contextlib import suppress
 from typing import Any
 
 from ..verifiers.attempt import Record, Tables
 from ..verifiers.data import as_data
+from .scans import SpareTables
 
 Key = tuple[str, str]
 
@@ -33,7 +34,10 @@ def _same(one: Record | None, other: Record | None) -> bool:
 class State:
     """Tables of records. A tool edits `state["orders"][order_id]` in place, and only that record is copied."""
 
-    def __init__(self, *layers: Tables) -> None:
+    def __init__(self, *layers: Tables, spares: SpareTables | None = None) -> None:
+        """`spares` are copies of the last layer's tables."""
+        self._spares = spares
+        self._borrowed: dict[str, dict[str, Record]] = {}  # by the running call
         self._layers = layers  # shared between episodes and never written; the first that has a record wins
         self._committed: dict[Key, Record | None] = {}  # None: deleted
         self._open: dict[Key, Record | None] = {}
@@ -74,9 +78,39 @@ class State:
             self._open |= {(table, record_id): record for record_id, record in records.items()}
 
     def roll_back(self) -> None:
+        self._give_back()
         self._open = {}
 
+    def _scanned(self, table: str) -> dict[str, Record]:
+        """Every record of a table, each one safe to write to."""
+        if not self._spares:
+            return {record_id: self[table][record_id] for record_id in self._ids(table)}
+        if table not in self._borrowed:
+            self._borrowed[table] = self._spares.borrow(table)
+        ids = [record_id for layer in self._layers[:-1] for record_id in layer.get(table, ())]
+        later = [record_id for name, record_id in (*self._committed, *self._open) if name == table]
+        if not (ids or later):
+            return self._borrowed[table]
+        own = {record_id: self[table].get(record_id) for record_id in (*ids, *later)}
+        scanned: dict[str, Any] = {**dict.fromkeys(ids), **self._borrowed[table], **own}
+        for record_id in (record_id for record_id, record in own.items() if record is None):
+            del scanned[record_id]
+        return scanned
+
+    def _in_spare(self, key: Key) -> Record | None:
+        """The record that a scan has handed out, if it is the current one."""
+        table, record_id = key
+        is_covered = key in self._committed or any(record_id in layer.get(table, ()) for layer in self._layers[:-1])
+        return None if is_covered else self._borrowed.get(table, {}).get(record_id)
+
+    def _give_back(self) -> None:
+        while self._spares and self._borrowed:
+            table, spare = self._borrowed.popitem()
+            for record_id, record in self._spares.give_back(table, spare).items():
+                self._open.setdefault((table, record_id), record)
+
     def _edits(self) -> dict[Key, Record | None]:
+        self._give_back()
         return {key: record for key, record in self._open.items() if not _same(record, self.current(key))}
 
     def _peek(self, key: Key) -> Record | None:
@@ -98,7 +132,8 @@ class Table(MutableMapping[str, Record]):
         if record is None:
             raise KeyError(record_id)
         if key not in self._state._open:
-            record = self._state._open[key] = private_copy(record)
+            spare = self._state._in_spare(key)
+            record = self._state._open.setdefault(key, private_copy(record)) if spare is None else spare
         return record
 
     def __setitem__(self, record_id: str, record: Record) -> None:
@@ -111,6 +146,12 @@ class Table(MutableMapping[str, Record]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._state._ids(self._name))
+
+    def items(self) -> ItemsView[str, Record]:
+        return self._state._scanned(self._name).items()
+
+    def values(self) -> ValuesView[Record]:
+        return self._state._scanned(self._name).values()
 
     def __len__(self) -> int:
         return len(self._state._ids(self._name))

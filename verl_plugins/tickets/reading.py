@@ -1,8 +1,10 @@
 """Reads a ticket file, and reports every bad row at once."""
 
+import gc
 import json
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,19 @@ from .shorthand import expand
 MAX_PROBLEMS_SHOWN = 1000
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tickets are many small objects that all stay, and the garbage collector would walk them again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collecting()
 def read_tickets(path: Path, domain: Domain) -> list[Ticket]:
     problems: list[str] = []
     tickets, reviewer = [], Reviewer(domain)

@@ -20,6 +20,7 @@ from ...run.notices import warn
 from ...settings import Settings
 from ...tickets.sources import reading_once
 from ..local import forking
+from ..local.gpu import use_gpu_if_asked
 from . import cluster, machine
 
 
@@ -43,6 +44,7 @@ class Launch(Callback):
 
 def prepare(config: DictConfig) -> Plan:
     keep_first_pools_trainer(config)
+    use_gpu_if_asked(config)
     settings, warnings = check_config(config)
     for warning in warnings:
         warn(warning)
@@ -63,7 +65,7 @@ def prepare_place(config: DictConfig) -> None:
     )  # it imports parts of verl that another version may lack
 
     folder, joined = Path(config.trainer.default_local_dir), cluster.is_joined(config)
-    _refuse(cluster.folder_faults(folder) if joined else machine.hardware_faults(config))
+    _refuse(cluster.folder_faults(folder) if joined else [*machine.hardware_faults(config)] or machine.fit_cpus(config))
     require_writable(folder)
     settings = Settings.parse(plain(config.ballast))
     if joined:

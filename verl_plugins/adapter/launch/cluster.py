@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...config import plain
+from .machine import cpu_faults
 
 LOCAL_OPTIONS = ("num_cpus", "num_gpus", "object_store_memory", "include_dashboard", "_system_config")
 PROBE_TIMEOUT_S = 600  # a runtime environment may install packages first
@@ -50,7 +51,10 @@ def node_faults(config: DictConfig, folder: Path) -> list[str]:
         task = ray.remote(num_cpus=0, max_retries=0)(probe)
         pinned = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
         answers = [task.options(scheduling_strategy=each).remote(marker.name) for each in pinned]
-        faults = []
+        # A cluster that lacks GPUs may be about to grow.
+        gpus, cpus = (ray.cluster_resources().get(name, 0) for name in ("GPU", "CPU"))
+        is_grown = gpus >= config.trainer.n_gpus_per_node * config.trainer.nnodes
+        faults = list(cpu_faults(config, cpus, "the cluster")) if is_grown else []
         for node, answer in zip(nodes, answers, strict=True):
             name = f"node {node['NodeManagerAddress']} ({node['NodeID'][:8]})"
             try:

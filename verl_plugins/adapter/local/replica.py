@@ -1,5 +1,6 @@
 """Starts the CPU rollout engine, and sends it the trainer's weights."""
 
+import os
 from collections.abc import Iterable
 
 import ray
@@ -12,7 +13,7 @@ from ...compat.keys import FAULTS
 from ...config import plain
 from ...settings import CpuSettings
 from ...verifiers.building import load_object
-from .backend import SERVER_NAME
+from .backend import ON_GPU, SERVER_NAME
 from .server import LocalServer
 
 
@@ -26,6 +27,8 @@ class CpuReplica(RolloutReplica):
         server_class = load_object(arguments.pop("_target_")) if arguments else LocalServer
         # verl starts a replica for each rank. They share one engine, since they share the cores.
         options = {"name": SERVER_NAME, "get_if_exists": True, "num_cpus": 0, "max_concurrency": self.max_concurrency}
+        if os.environ.get(ON_GPU):  # the trainer has reserved the GPU, and Ray would hide it from an actor that has not
+            options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         actor = ray.remote(server_class).options(**options)
         sizes = config.response_length, config.max_num_seqs
         server = actor.remote(path, stop_ids, *sizes, config.seed, settings.meter, **arguments)
@@ -40,7 +43,7 @@ class WeightSender(BaseRollout):
     ) -> None:
         if torch.distributed.get_rank():
             return
-        arrays = {name: tensor.detach().float().numpy() for name, tensor in weights}
+        arrays = {name: tensor.detach().float().cpu().numpy() for name, tensor in weights}
         await ray.get_actor(SERVER_NAME).load_weights.remote(arrays, global_steps or 0)
 
     async def resume(self, tags: list[str]) -> None:

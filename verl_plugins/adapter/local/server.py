@@ -1,4 +1,4 @@
-"""The CPU rollout engine: a Ray actor with the interface of verl's vLLM server."""
+"""The in-process rollout engine: a Ray actor with the interface of verl's vLLM server."""
 
 import asyncio
 import json
@@ -18,6 +18,7 @@ from ...sampling.batcher import Batcher
 from ...sampling.decoder import Decoder
 from ...sampling.models import dtype_for
 from ...sampling.request import Request
+from .backend import ON_GPU
 
 Weights = dict[str, Tensor]
 
@@ -30,10 +31,11 @@ class LocalServer:
     ) -> None:
         # Random weights, like vLLM's dummy load: a weight sync that does not work cannot go unseen.
         config = AutoConfig.from_pretrained(model_path)
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype_for(config, "cpu"))
+        device = "cuda" if os.environ.get(ON_GPU) else "cpu"
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype_for(config, device)).to(device)
         # A small model gains nothing from more threads.
         torch.set_num_threads(1 if model.num_parameters() < SMALL_MODEL_PARAMETERS else len(os.sched_getaffinity(0)))
-        self._batcher = Batcher(Decoder(model), max_batch)
+        self._batcher = Batcher(Decoder(model, _cache_bytes(device)), max_batch)
         self._stop_ids, self._max_tokens, self._meter = stop_ids, max_tokens, meter
         self._seeds = random.Random(seed)
         self._version = 0
@@ -98,3 +100,8 @@ class LocalServer:
         """The trainer does not need this engine's memory."""
 
     wake_up = release_kv_cache = resume_kv_cache = sleep
+
+
+def _cache_bytes(device: str) -> int | None:
+    """The engine never sleeps, so on a GPU it leaves most of the memory to the trainer."""
+    return torch.cuda.mem_get_info()[1] // 5 if device == "cuda" else None

@@ -1,6 +1,6 @@
 """Which of the savings that a config asks for are sound with its engine and its verifier."""
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ...reward import STATE_VERIFIER
 from ...settings import RolloutSettings, Settings
@@ -13,7 +13,11 @@ def usable_savings(config: DictConfig, settings: Settings) -> RolloutSettings:
     rollout, reward, asked = config.actor_rollout_ref.rollout, config.reward, settings.rollout
     # Sharing needs each token's true probability, and an engine that can ban one token and keep the others' odds.
     uncut = rollout.top_p >= 1 and rollout.top_k <= 0 and rollout.logprobs_mode == "processed_logprobs"
-    can_share = uncut and rollout.calculate_log_probs and rollout.name in ("vllm", ROLLOUT_NAME)
+    # vLLM refuses a logit bias under speculative decoding.
+    speculates = OmegaConf.select(rollout, "engine_kwargs.vllm.speculative_config") or (
+        rollout.mtp and rollout.mtp.enable and rollout.mtp.enable_rollout
+    )
+    can_share = uncut and not speculates and rollout.calculate_log_probs and rollout.name in ("vllm", ROLLOUT_NAME)
     # Only the state verifier is known to honour a guardrail's cap.
     by_verifier = (
         reward.custom_reward_function.path in (None, "pkg://verl_plugins.reward") and not reward.reward_model.enable

@@ -61,6 +61,7 @@ class BallastTrainer(VerlStages):
         self._shown = secrets.reveal(config)
         self.settings = Settings.parse(plain(config.ballast))
         self.folder = Path(config.trainer.default_local_dir)
+        self.keeps_groups_together = self.settings.runs("shared_prefix")
         self._routes = self.settings.runs("router")
         # verl takes every other name for asynchronous, and then runs a queue that the router replaces in both modes.
         config.trainer.v1.trainer_mode = "sync" if self._routes else self.mode

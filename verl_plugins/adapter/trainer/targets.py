@@ -105,21 +105,21 @@ def _correct(
 ) -> dict[str, float]:
     tis, mask = settings.tis, data["response_mask"]
     real = mask.any(1)  # padding rows would dilute verl's per-sequence statistics
+    is_whole = bool(real.all())
     level = verl_level(tis) if tis.enable else correction.rollout_is
     old, rollout = data["old_log_probs"], data["rollout_log_probs"]
     verl_weights, kept, metrics = compute_rollout_correction_and_rejection_mask(
-        old[real],
-        rollout[real],
-        mask[real],
+        *(each if is_whole else each[real] for each in (old, rollout, mask)),
         rollout_is=level,
         rollout_is_threshold=tis.cap if tis.enable else correction.rollout_is_threshold,
         rollout_is_batch_normalize=not tis.enable and correction.rollout_is_batch_normalize,
         rollout_rs=correction.rollout_rs,
         rollout_rs_threshold=correction.rollout_rs_threshold,
     )
-    targets["response_mask"] = mask.index_put((real,), kept.to(mask.dtype))
+    targets["response_mask"] = kept.to(mask.dtype) if is_whole else mask.index_put((real,), kept.to(mask.dtype))
     if level:
-        weights = torch.zeros_like(old).index_put((real,), verl_weights.batch["rollout_is_weights"])
+        weights = verl_weights.batch["rollout_is_weights"]
+        weights = weights if is_whole else torch.zeros_like(old).index_put((real,), weights)
     elif tis.enable:
         weights = truncated_weights(old, rollout, mask.bool(), tis, targets["call_ids"])
     if not tis.enable:  # any weights are the job's own

@@ -65,7 +65,7 @@ def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings:
         or section.rollout.name != ROLLOUT_NAME
         or not settings.runs("call_ratio")  # verl's own loss expects them
         or (correction.rollout_is and not settings.tis.enable)
-        or trainer.use_critic
+        or trainer.pads_in_full
         or any(rollout.episode.get("replayed") for rollout in rollouts)
         or config.algorithm.use_kl_in_reward
         or config.algorithm.adv_estimator != "grpo"
@@ -132,7 +132,7 @@ def _update_actor(
 ) -> Metrics:
     section = trainer.config.actor_rollout_ref
     actor = section.actor
-    size = actor.ppo_mini_batch_size * section.rollout.n if trainer.use_critic else len(batch) // trainer.mini_batches
+    size = actor.ppo_mini_batch_size * section.rollout.n if trainer.pads_in_full else len(batch) // trainer.mini_batches
     batch.extra_info.update(
         calculate_entropy=actor.calculate_entropy
         or actor.entropy_coeff != 0

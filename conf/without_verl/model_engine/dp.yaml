@@ -1,0 +1,2 @@
+# Stands in for verl's group of that name.
+{}
