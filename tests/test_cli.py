@@ -186,7 +186,11 @@ def test_sft_builds_a_policy_that_eval_loads(ballast, tmp_path):
     assert "not empty" in ballast("sft", *RECIPE, *small, "--out", tmp_path / "m", status=2)
 
 
-def test_sft_warm_starts_a_pretrained_model_through_verls_trainer(ballast, tmp_path):
+LORA = [f"actor_rollout_ref.model.{each}" for each in ("lora_rank=2", "target_modules=[q_proj]")]
+
+
+@pytest.mark.parametrize("lora", [(), LORA])
+def test_sft_warm_starts_a_pretrained_model_through_verls_trainer(ballast, tmp_path, lora):
     from safetensors.torch import load_file
 
     from verl_plugins.config import PACKAGE
@@ -197,8 +201,10 @@ def test_sft_warm_starts_a_pretrained_model_through_verls_trainer(ballast, tmp_p
         "ballast.sft.tickets=8",
         "ballast.sft.batch_size=8",
         "ballast.sft.lr=1e-4",
+        *lora,
     )
     ballast("sft", *RECIPE, *small, "--out", tmp_path / "m")
     before, after = (load_file(folder / "model.safetensors") for folder in (base, tmp_path / "m"))
     assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 0.01
+    assert all("q_proj" in name for name in before if not after[name].equal(before[name])) == bool(lora)
     assert ballast("eval", tmp_path / "m", *RECIPE, "ballast.tickets.test=8", "--json")[0]["tickets"] == 7

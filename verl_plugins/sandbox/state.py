@@ -131,9 +131,11 @@ class Table(MutableMapping[str, Record]):
         record = self._state._peek(key)
         if record is None:
             raise KeyError(record_id)
-        if key not in self._state._open:
-            spare = self._state._in_spare(key)
-            record = self._state._open.setdefault(key, private_copy(record)) if spare is None else spare
+        if key in self._state._open:
+            return record
+        if (spare := self._state._in_spare(key)) is not None:
+            return spare
+        record = self._state._open[key] = private_copy(record)
         return record
 
     def __setitem__(self, record_id: str, record: Record) -> None:

@@ -1,0 +1,97 @@
+"""What a job on GPUs needs of its config and of verl's classes, as far as that shows without one."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from verl.trainer.ppo.v1 import get_trainer_cls
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import McoreActorConfig
+
+from verl_plugins.adapter.launch import callback as launch
+from verl_plugins.adapter.launch import machine
+from verl_plugins.adapter.rollout.savings import usable_savings
+from verl_plugins.cli.recipe import load_recipe
+from verl_plugins.plugins.builtin import SHARED_PREFIX_ENGINE
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
+
+def config_of(*overrides, recipe="aftersales"):
+    return load_recipe(recipe, overrides, with_verl=True).config
+
+
+@pytest.mark.parametrize(("cores", "gpus", "told"), [(8, 1, 14), (32, 8, 35), (64, 8, None)])
+def test_ray_is_told_of_enough_cpus_for_the_reservations(monkeypatch, cores, gpus, told):
+    monkeypatch.setattr(machine, "get_num_cpus", lambda: cores)
+    config = config_of(f"trainer.n_gpus_per_node={gpus}")
+    assert not list(machine.fit_cpus(config)) and config.ray_kwargs.ray_init.num_cpus == told
+
+
+def test_too_few_cpus_that_the_user_asked_for_are_refused():
+    (fault,) = machine.fit_cpus(config_of("trainer.n_gpus_per_node=1", "ray_kwargs.ray_init.num_cpus=8"))
+    assert "reserve 12" in fault and "has 8" in fault
+
+
+def test_a_recipe_gives_megatron_only_keys_that_it_has():
+    config = config_of("model_engine=megatron")
+    launch.prepare(config)
+    ref = {k: v for k, v in config.actor_rollout_ref.ref.items() if not k.startswith("log_prob_")}  # verl renames them
+    for section in (config.actor_rollout_ref.actor, ref):
+        built = omega_conf_to_dataclass(section)
+        assert isinstance(built, McoreActorConfig) and built.strategy == "megatron"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "in_full"),
+    [
+        ((), False),
+        ((f"{ACTOR}.ulysses_sequence_parallel_size=2",), True),
+        ((f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2",), True),
+        (("model_engine=megatron", f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2"), True),
+    ],
+)
+def test_a_short_step_is_padded_in_full_where_the_engine_counts_on_it(tmp_path, overrides, in_full):
+    launch.prepare(config := config_of(*overrides, f"trainer.default_local_dir={tmp_path}"))
+    trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
+    full = config.actor_rollout_ref.actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
+    assert trainer._get_required_batch_multiple(4) == (full if in_full else 4)
+
+
+@pytest.mark.parametrize(
+    "speculation",
+    [
+        (f"+{ROLLOUT}.engine_kwargs.vllm.speculative_config.method=ngram",),
+        ("actor_rollout_ref.model.mtp.enable=true", "actor_rollout_ref.model.mtp.enable_rollout=true"),
+    ],
+)
+def test_turns_are_not_shared_under_speculative_decoding(speculation):
+    for overrides in ((), speculation):
+        recipe = load_recipe("aftersales", ["ballast.rollout.share_turns=true", *overrides], with_verl=True)
+        assert usable_savings(recipe.config, recipe.settings).share_turns == (not overrides)
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_the_local_back_end_takes_the_gpu_if_there_is_one(monkeypatch, capsys, has_gpu):
+    config = config_of("backend=local", recipe="aftersales_cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    launch.prepare(config)
+    assert config.trainer.device == ("cuda" if has_gpu else "cpu")
+    assert ("VERL_PLATFORM" in config.ray_kwargs.ray_init.runtime_env.env_vars) != has_gpu
+    assert (config.actor_rollout_ref.model.external_lib == SHARED_PREFIX_ENGINE) == has_gpu
+    assert ("finds no GPU" in capsys.readouterr().err) != has_gpu
+
+
+def test_verl_takes_the_shared_prefix_engine_for_cuda():
+    code = f"""
+import {SHARED_PREFIX_ENGINE}
+from verl.workers.engine import EngineRegistry
+print(EngineRegistry.get_engine_cls("language_model", "fsdp2").__name__)
+"""
+    done = subprocess.run(
+        ["env", "VERL_ENGINE_DEVICE=cuda", "VERL_ENGINE_VENDOR=nvidia", sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split()[-1:] == ["SharedPrefixEngine"], done.stderr
