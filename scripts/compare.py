@@ -27,6 +27,7 @@ TASKS = {
     "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
 }
 BASELINES = ("grpo", "dapo", "pools")
+DEFAULT_ARMS = ("ballast", "lean", *BASELINES)
 LEAN = "+variant=lean"
 ARMS = {
     **{arm: (f"+baseline={arm}",) for arm in ("ballast", "no_stages", *BASELINES)},
@@ -72,7 +73,7 @@ def start_policy(task: Task, out: Path) -> list[str]:
 def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="aftersales")
-    parser.add_argument("--arms", type=lambda text: text.split(","), default=["ballast", "lean", *BASELINES])
+    parser.add_argument("--arms", type=lambda text: text.split(","), default=DEFAULT_ARMS)
     parser.add_argument("--seeds", type=lambda text: [int(each) for each in text.split(",")], default=[1, 2, 3])
     parser.add_argument("--search", action="store_true", help="try the learning rates on one short seed instead")
     parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
