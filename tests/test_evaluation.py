@@ -92,6 +92,16 @@ def test_a_served_model_is_measured_resumed_and_learnt_from(ballast):
     assert "choose from" in ballast("episodes", "a.jsonl", "--kind", "nope", status=2)
 
 
+def test_a_log_loses_no_turn_without_a_word(ballast):
+    def score(message, status=0):
+        Path("log.jsonl").write_text(json.dumps({"task_id": TICKETS[0].id, "messages": [message]}))
+        return ballast("score", "log.jsonl", "--recipe", "aftersales", "--tickets", "t.jsonl", "--json", status=status)
+
+    assert "log.jsonl:1: unknown role 'agent'" in score({"role": "agent", "content": "Done."}, status=2)
+    older = {"role": "assistant", "function_call": {"name": "no_such_tool", "arguments": "{}"}}
+    assert json.loads(score(older))["ok"] == [False]
+
+
 def test_two_evaluations_are_compared_ticket_by_ticket(ballast):
     for file, lazy_on in (("a.jsonl", ["must_refuse", "needs_human"]), ("b.jsonl", ["cancel_order"])):
         with serve(clerk(lazy_on)) as (url, _):

@@ -64,6 +64,8 @@ def _episode(place: str, row: Record, find: Callable[[str], Ticket | None]) -> R
             calls, replies = _from_messages(row["messages"])
         except (AttributeError, LookupError, TypeError):
             raise BadInput(f"{place}: messages must be a list of OpenAI chat messages") from None
+        except ValueError as error:
+            raise BadInput(f"{place}: {error}") from None
     if "task_id" not in row or not isinstance(calls, list):
         raise BadInput(f"{place}: a line needs a task_id and a list of calls or of messages")
     if not all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
@@ -82,6 +84,7 @@ def _from_messages(messages: list[Record]) -> tuple[list[Record], list[str]]:
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
         if role == "assistant":
             made, text = [each["function"] for each in message.get("tool_calls") or ()], without_thinking(text)
+            made += [message["function_call"]] if message.get("function_call") else []  # OpenAI's older form
             if text or not made:
                 calls.append(
                     {"name": MESSAGE_CALL, "arguments": {"text": text} | ({BESIDE_CALL: True} if made else {})}
@@ -89,6 +92,8 @@ def _from_messages(messages: list[Record]) -> tuple[list[Record], list[str]]:
             calls, replies = calls + made, replies + [""] * (not made)
         elif role == "user" and replies:
             replies[-1] = f"{replies[-1]} {text}".strip()
+        elif role not in ("user", "system", "developer", "tool", "function"):
+            raise ValueError(f"unknown role {message['role']!r:.40}")
     return calls, replies
 
 
