@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.table import Table
 
@@ -123,8 +122,6 @@ def main() -> int:
     try:
         demo = Demo(overrides)
         config = demo.recipe.config
-        if not (Path(base := config.actor_rollout_ref.model.path).is_dir() or demo.fine_tuning().is_done):
-            snapshot_download(base, allow_patterns=["*.json", "*.safetensors", "*.txt"])
         demo.folders["ballast"].mkdir(parents=True, exist_ok=True)
         training = demo.training("ballast", config.trainer.total_training_steps)
         run_stages([demo.fine_tuning(), demo.test("start"), training, demo.test("ballast")], console)

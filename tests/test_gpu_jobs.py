@@ -37,7 +37,8 @@ def test_too_few_cpus_that_the_user_asked_for_are_refused():
 def test_a_recipe_gives_megatron_only_keys_that_it_has():
     config = config_of("model_engine=megatron")
     launch.prepare(config)
-    ref = {k: v for k, v in config.actor_rollout_ref.ref.items() if not k.startswith("log_prob_")}  # verl renames them
+    ref = {k: v for k, v in config.actor_rollout_ref.ref.items() if not k.startswith("log_prob_")}
+    ref["use_dynamic_bsz"] = config.actor_rollout_ref.ref.log_prob_use_dynamic_bsz  # as verl's worker renames them
     for section in (config.actor_rollout_ref.actor, ref):
         built = omega_conf_to_dataclass(section)
         assert isinstance(built, McoreActorConfig) and built.strategy == "megatron"
@@ -55,6 +56,7 @@ def test_a_recipe_gives_megatron_only_keys_that_it_has():
 def test_a_short_step_is_padded_in_full_where_the_engine_counts_on_it(tmp_path, overrides, in_full):
     launch.prepare(config := config_of(*overrides, f"trainer.default_local_dir={tmp_path}"))
     trainer = get_trainer_cls(config.trainer.v1.trainer_mode)(config)
+    trainer.global_steps = 1
     full = config.actor_rollout_ref.actor.ppo_mini_batch_size * config.actor_rollout_ref.rollout.n
     assert trainer._get_required_batch_multiple(4) == (full if in_full else 4)
 

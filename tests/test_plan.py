@@ -59,7 +59,7 @@ def test_every_set_of_plugins_runs_just_those():
         ("+ballast.plugins.tis=false", {"tis"}),
         ("distillation.enabled=true", {"router", "adaptive_kl", "tis", "call_ratio", "shared_prefix"}),
         (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2", {"shared_prefix"}),
-        ("ballast.router.observe_only=true", {"router", "adaptive_kl", "tis", "call_ratio"}),
+        ("ballast.router.observe_only=true", {"router", "adaptive_kl", "tis", "call_ratio", "shared_prefix"}),
         ("trainer.use_v1=false", set(NAMES)),
         ("ballast.enable=false", set(NAMES)),
     ],
@@ -67,7 +67,8 @@ def test_every_set_of_plugins_runs_just_those():
 def test_the_jobs_own_choices_win(plan, override, aside):
     found, changed = plan(*GRPO, override)
     assert found.keys() == aside | {"verifier"}
-    assert changed.keys() == (set() if "tis" in aside else {"algorithm.rollout_correction.rollout_is"})
+    keys = {"tis": "algorithm.rollout_correction.rollout_is", "shared_prefix": "actor_rollout_ref.model.external_lib"}
+    assert changed.keys() == {key for name, key in keys.items() if name not in aside}
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,6 @@ def test_failed_and_repeated_calls_are_wasted(pick):
     ],
 )
 def test_a_saving_is_off_where_it_would_be_unsound(override, shares, ends):
-    recipe = load_recipe("aftersales", [override], with_verl=True)
+    recipe = load_recipe("aftersales", ["ballast.rollout.share_turns=true", override], with_verl=True)
     savings = usable_savings(recipe.config, recipe.settings)
     assert (savings.share_turns, savings.end_doomed) == (shares, ends)

@@ -310,7 +310,7 @@ class CpuSettings(OldKeys, StrictModel):
     meter: str | None = None
     """A file in which the engine counts its training tokens, a line for each step."""
     server: Section | None = None
-    """A subclass of the rollout engine, and its arguments. `+fault=engine` sets one."""
+    """A subclass of the rollout engine as `target`, and its arguments. `+fault=engine` sets one."""
 
 
 class ScratchModel(StrictModel):

@@ -43,7 +43,7 @@ class OldKeys(BaseModel):
         if "server" in fields and (
             faults := _changed({key: values.pop(key) for key in FAULTS if key in values}, FAULTS)
         ):
-            values["server"] = {"_target_": DEGRADED, **(values.get("server") or {}), **faults}
+            values["server"] = {"target": DEGRADED, **(values.get("server") or {}), **faults}
         return values
 
     if not TYPE_CHECKING:  # or mypy would let any name pass

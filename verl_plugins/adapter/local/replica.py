@@ -23,8 +23,8 @@ class CpuReplica(RolloutReplica):
         stop_ids = [AutoTokenizer.from_pretrained(self.model_config.tokenizer_path or path).eos_token_id]
         given = plain(config.custom or {})  # others, such as uni-agent, keep their settings there too
         settings = CpuSettings(**{key: given[key] for key in given.keys() & {*CpuSettings.model_fields, *FAULTS}})
-        arguments = dict(settings.server or {})
-        server_class = load_object(arguments.pop("_target_")) if arguments else LocalServer
+        arguments = dict(settings.server or {})  # no `_target_`, which verl would build with the rollout's config
+        server_class = load_object(arguments.pop("target")) if arguments else LocalServer
         # verl starts a replica for each rank. They share one engine, since they share the cores.
         options = {"name": SERVER_NAME, "get_if_exists": True, "num_cpus": 0, "max_concurrency": self.max_concurrency}
         if os.environ.get(ON_GPU):  # the trainer has reserved the GPU, and Ray would hide it from an actor that has not
