@@ -21,12 +21,12 @@ class Task(NamedTuple):
     rates: dict[str, float]  # from --search; an arm that is not listed has Ballast's
 
 
+BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 1_500_000, 0.7, {"ballast": 3e-4}),
-    "babyai": Task("babyai_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
+    "aftersales": Task("aftersales_tiny", 1_500_000, 0.7, {"ballast": 3e-4, "grpo": 1e-4}),
+    "babyai": Task("babyai_cpu", 1_500_000, 0.7, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
     "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
 }
-BASELINES = ("grpo", "dapo", "pools")
 DEFAULT_ARMS = ("ballast", "lean", *BASELINES)
 LEAN = "+variant=lean"
 ARMS = {
