@@ -1,6 +1,8 @@
 """verl's FSDP2 engine with shared prefixes beside its plain path, on the same weights and batch, in one run.
 
-python -m torch.distributed.run --standalone --nproc-per-node 2 scripts/benchmarks/shared_prefix.py
+python -m torch.distributed.run --standalone --nproc-per-node 2 scripts/benchmarks/shared_prefix.py --dtypes fp32
+
+The default, bf16, is for GPUs: it is very slow on a processor that lacks it.
 """
 
 import argparse
