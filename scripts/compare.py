@@ -23,8 +23,9 @@ class Task(NamedTuple):
 
 BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 1_500_000, 0.7, {"ballast": 3e-4, "grpo": 1e-4}),
-    "babyai": Task("babyai_cpu", 1_500_000, 0.7, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
+    "aftersales": Task("aftersales_tiny", 1_500_000, 0.728, {"ballast": 3e-4, "grpo": 1e-4}),
+    "babyai": Task("babyai_cpu", 1_500_000, 0.57, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
+    # Held out until the defaults are frozen, so its target and rate are not measured.
     "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
 }
 DEFAULT_ARMS = ("ballast", "lean", *BASELINES)
