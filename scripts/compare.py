@@ -17,7 +17,7 @@ from harness.experiment import Point
 class Task(NamedTuple):
     recipe: str
     budget: int  # of compute
-    target: float  # the median of the best baseline's final success
+    target: float  # the median of the best baseline's final success, rounded down
     rates: dict[str, float]  # from --search; an arm that is not listed has Ballast's
 
 
