@@ -9,6 +9,5 @@ ballast:
     wording: natural
     disabled_tools: [book_repair]
   rollout: {end_doomed: true}
-  router: {explore: 0.4}  # kinds that open alike pull on each other, so each needs a steady share
 
 trainer: {experiment_name: aftersales}

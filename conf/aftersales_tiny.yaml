@@ -1,4 +1,4 @@
-# The after-sales task for the tiny model, with the library's defaults. `aftersales_cpu` tunes it.
+# The after-sales task for the tiny model, with the library's defaults. `aftersales_cpu` adds cheaper episodes.
 defaults:
   - tiny
   - _self_

@@ -28,18 +28,23 @@ TASKS = {
     # Held out until the defaults are frozen, so its target and rate are not measured.
     "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 3e-4}),
 }
-DEFAULT_ARMS = ("ballast", "lean", *BASELINES)
-LEAN = "+variant=lean"
-ARMS = {
-    **{arm: (f"+baseline={arm}",) for arm in ("ballast", "no_stages", *BASELINES)},
-    "lean": (LEAN,),
-    "lean_all_rollouts": (LEAN, "ballast.router.trained_rollouts=null"),
-    "lean_no_replay": (LEAN, "ballast.router.replay_share=0"),
-    "lean_any_group": (LEAN, "ballast.router.needs_success=false"),
+DEFAULT_ARMS = ("ballast", *BASELINES)
+ABLATIONS = {
+    "whole_groups": ("ballast.router.trained_rollouts=null",),
+    "no_replay": ("ballast.router.replay_share=0",),
+    "full_batches": ("ballast.router.min_fill=1",),
+    "late_stages": ("ballast.router.unlock_rate=0.75",),
+    "no_stages": ("+baseline=no_stages",),
 }
+ARMS = {
+    **{arm: (f"+baseline={arm}",) for arm in DEFAULT_ARMS},
+    **ABLATIONS,
+    "reference": ("+variant=reference",),
+}
+ON_WHOLE_GROUPS = (*BASELINES, "whole_groups", "reference")
 SEARCHED_RATES, SEARCH_SEED, SEARCH_SHARE = (1e-4, 3e-4), 0, 0.5
-# Steps between evaluations, so that all arms have about as many for their compute.
-EVERY, EVERY_IF_LEAN, MAX_STEPS = 2, 6, 1000
+# Steps between evaluations. A step on whole groups costs about three times the compute.
+EVERY, EVERY_ON_WHOLE_GROUPS, MAX_STEPS = 4, 2, 1000
 CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
 
 
@@ -58,6 +63,7 @@ def summary(arm: str, seed: int, rate: float, points: list[Point], target: float
         "kinds": last.kinds,
         "steps": last.step,
         "lr": rate,
+        "curve": [[each.compute, round(each.seconds), round(each.success, 4)] for each in points],
     }
 
 
@@ -100,14 +106,15 @@ def main() -> None:
     for arm, seed, rate in runs:
         folder = out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
         overrides = [*ARMS[arm], f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}", *common]
-        every = EVERY_IF_LEAN if arm.startswith("lean") and arm != "lean_all_rollouts" else EVERY
+        every = EVERY_ON_WHOLE_GROUPS if arm in ON_WHOLE_GROUPS else EVERY
         points = experiment.run(
             folder, overrides, args.steps, min(every, args.steps), budget, float("inf"), task.recipe
         )
         if not points:
             raise SystemExit(f"{arm} spent a budget of {budget:,.0f} before its first evaluation: raise --budget")
         line = {"task": args.task, **summary(arm, seed, rate, points, args.target or task.target)}
-        print(json.dumps(line) if args.json else "  ".join(f"{k}={v}" for k, v in line.items()), flush=True)
+        brief = "  ".join(f"{name}={value}" for name, value in line.items() if name != "curve")
+        print(json.dumps(line) if args.json else brief, flush=True)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from verl_plugins.cli.recipe import load_recipe
 from verl_plugins.config import PACKAGE
 from verl_plugins.errors import BadInput
 from verl_plugins.preflight import check_config
+from verl_plugins.settings import Settings
 
 CONF = PACKAGE / "conf"
 RECIPES = sorted(path.stem for path in CONF.glob("*.yaml") if "experiment_name:" in path.read_text())
@@ -93,9 +94,11 @@ def test_a_bad_setting_is_refused_with_its_cause(override, cause):
         launch.prepare(config_of(override))
 
 
-@pytest.mark.parametrize(("beta", "floor"), [(0.05, 0.02), (0.01, 0.01)])
-def test_the_cpu_recipes_floor_gives_way_to_a_lower_first_beta(beta, floor):
-    assert check_config(config_of(f"ballast.kl.beta={beta}"))[0].kl.min_beta == floor
+@pytest.mark.parametrize("recipe", [each for each in RECIPES if each != "tau_retail_cpu"])  # that one cannot learn
+def test_every_recipe_runs_the_librarys_method(recipe):
+    settings, defaults = load_recipe(recipe).settings, Settings()
+    for section in ("router", "advantage", "kl", "ratio", "tis"):
+        assert getattr(settings, section) == getattr(defaults, section)
 
 
 def test_truncated_sampling_gets_a_warning_that_names_the_bias():

@@ -93,7 +93,7 @@ def test_an_own_loop_of_several_sequences_is_verified_routed_and_given_call_span
     (step,) = run.steps
     assert {len(group["rewards"]) for group in run.groups} == {4} and step["ballast/unscorable"] == 0
     assert 0.1 < step["ballast/reward"] < 0.9 and step["actor/grad_norm"] > 0 and step["response_length/max"] <= 16
-    assert step["ballast/trained_calls"] > 4 * step["ballast/trained_groups"] > 0
+    assert step["ballast/trained_calls"] > step["ballast/trained_groups"] > 0
 
 
 def test_a_thinking_model_trains_on_the_contexts_that_it_is_served(tmp_path):

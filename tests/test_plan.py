@@ -115,7 +115,29 @@ def test_verls_examples_take_the_plugin_and_keep_their_kl(plan):
         assert "monitors" not in aside and changed.keys() <= {
             "algorithm.rollout_correction.rollout_is",
             "actor_rollout_ref.model.external_lib",
+            "ballast.router.trained_rollouts",
+            "ballast.router.replay_share",
         }
+
+
+@pytest.mark.parametrize(
+    ("overrides", "trained"),
+    [
+        (["+plugin=ballast"], 1),
+        (["+plugin=router"], None),
+        (["+plugin=router", "ballast.router.trained_rollouts=1"], 1),
+        (["+plugin=ballast", "+variant=reference"], None),
+        (["+plugin=ballast", "algorithm.adv_estimator=rloo"], None),
+        (["+plugin=ballast", "algorithm.norm_adv_by_std_in_grpo=false"], None),
+        (["+plugin=ballast", "algorithm.use_kl_in_reward=true"], None),
+        (["+plugin=ballast", "actor_rollout_ref.actor.policy_loss.loss_mode=gspo"], None),
+        (["+plugin=ballast", "ballast.advantage.favour_hard=0.5"], None),
+    ],
+)
+def test_only_the_best_rollout_trains_unless_the_job_has_chosen_its_advantages(overrides, trained):
+    config = load_recipe("ppo_trainer", [*GRPO[:2], *overrides, "trainer.default_local_dir=/run"], True).config
+    launch.prepare(config)
+    assert config.ballast.router.trained_rollouts == trained
 
 
 @pytest.mark.parametrize(

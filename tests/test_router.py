@@ -50,14 +50,15 @@ kinds = st.lists(
 pipelines = st.sampled_from([None, Pipeline(1, 2), Pipeline(2.5, 3, wait_for_stale=True)])
 
 
-@given(kinds, st.integers(1, 12), pipelines, st.integers(0, 99))
-def test_filling_ends_no_task_is_lost_and_no_flat_group_trains(shapes, batch, pipeline, seed):
+@given(kinds, st.integers(1, 12), pipelines, st.integers(0, 99), st.sampled_from([1, None]))
+def test_filling_ends_no_task_is_lost_and_no_flat_group_trains(shapes, batch, pipeline, seed, trained):
     catalog = [
         Task(f"{kind}-{n}", str(kind), stages, ("tool",) * (lacking and n % 2))
         for kind, (count, stages, lacking, _) in enumerate(shapes)
         for n in range(count)
     ]
-    router = {"first_interval": 2, "kind_patience": 12, "unlock_window": 4}
+    router = {"first_interval": 2, "kind_patience": 12, "unlock_window": 4, "trained_rollouts": trained}
+    routed = []
     with tempfile.TemporaryDirectory() as folder:
         run = Run(
             Path(folder),
@@ -71,12 +72,16 @@ def test_filling_ends_no_task_is_lost_and_no_flat_group_trains(shapes, batch, pi
         for _ in range(20):
             before = len(run.source.submitted)
             run.advance()
-            assert len(run.source.submitted) - before <= math.ceil(
+            assert sum(not draw.replay for draw, _ in run.source.submitted[before:]) <= math.ceil(
                 4 * batch * (1 + (pipeline.batches_ahead if pipeline else 0))
             )
             assert places(run) == Counter(range(len(catalog)))
+            routed += run.filled.routed
             for rolled_out in run.filled.train:
-                assert rolled_out.group().std >= 0.05 - 1e-6 and not rolled_out.group().best_gave_up
+                group = next(each.group for each in reversed(routed) if each.rolled_out.draw is rolled_out.draw)
+                if not rolled_out.rollouts[-1].episode.get("replayed"):
+                    assert group.std >= 0.05 - 1e-6 and not group.best_gave_up
+                    assert rolled_out.group().scored == ([max(group.scored)] if trained == 1 else group.scored)
                 assert (
                     not pipeline or pipeline.wait_for_stale or run.step - rolled_out.drawn_at < pipeline.max_staleness
                 )
@@ -230,7 +235,8 @@ def test_difficulty_pools_and_dapos_filter_are_parts_that_resume(tmp_path):
     assert unbroken.filled.train == [each.rolled_out for each in unbroken.filled.routed if each.group.std]
 
 
-def test_a_lost_branch_trains_again_on_its_stored_success_also_after_a_resume(tmp_path):
+@pytest.mark.parametrize(("trained", "rewards"), [(1, (1,)), (2, (0, 1))])
+def test_a_lost_branch_trains_again_on_its_stored_success_also_after_a_resume(tmp_path, trained, rewards):
     def reward(task, stage, step, rng):
         return float(rng.random() < (0.5 if task.kind == "common" else 0.2 * (step <= 3)))
 
@@ -238,10 +244,10 @@ def test_a_lost_branch_trains_again_on_its_stored_success_also_after_a_resume(tm
         return [group for group in run.advance().filled.train if run.catalog[group.draw.task].kind == "rare"]
 
     tasks = [Task(f"{kind}{number}", kind) for kind in ("common", "rare") for number in range(40)]
-    lean = {"router": {"replay_share": 0.5, "trained_rollouts": 2}}
-    state = json.loads(json.dumps(Run(tmp_path / "a", tasks, reward, **lean).advance(5).supervisor.state_dict()))
-    plain, resumed = (Run(tmp_path / "a", tasks, reward, step=5, state=state, **each) for each in ({}, lean))
+    on, off = ({"replay_share": share, "trained_rollouts": trained} for share in (0.5, 0))
+    state = json.loads(json.dumps(Run(tmp_path / "a", tasks, reward, router=on).advance(5).supervisor.state_dict()))
+    plain, resumed = (Run(tmp_path / "a", tasks, reward, step=5, state=state, router=each) for each in (off, on))
     assert not [group for _ in range(5) for group in trained_on_rare(plain)]
     groups = [group for _ in range(5) for group in trained_on_rare(resumed)]
-    assert len(groups) > 5 and {tuple(each.verdict.reward for each in group.rollouts) for group in groups} == {(0, 1)}
+    assert len(groups) > 5 and {tuple(each.verdict.reward for each in group.rollouts) for group in groups} == {rewards}
     assert not resumed.source.held and not resumed.metrics.get("ballast/success/rare")

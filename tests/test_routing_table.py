@@ -64,10 +64,12 @@ def test_a_whole_kind_goes_only_after_256_groups_over_three_steps():
     assert TABLE.route(Group([0] * 4), TaskHistory(), kind, 2).route == "quarantine"
 
 
-def test_a_stage_unlocks_at_12_of_the_last_16_and_is_not_a_success():
-    kind = KindHistory(staging=True)
-    for rewards, stage_after in [([1, 1, 0, 0], 0), *[([1, 1, 1, 0], 0)] * 3, ([1, 1, 1, 0], 1)]:
-        assert TABLE.route(Group(rewards, stage=0), TaskHistory(), kind, 1, stages=3).route == "train"
+@pytest.mark.parametrize(("settings", "passes"), [(RouterSettings(), 2), (RouterSettings(unlock_rate=0.75), 3)])
+def test_a_stage_unlocks_at_its_share_of_the_last_16_and_is_not_a_success(settings, passes):
+    table, kind = RoutingTable(settings, success=0.9), KindHistory(staging=True)
+    short, enough = ([1] * count + [0] * (4 - count) for count in (passes - 1, passes))
+    for rewards, stage_after in [(short, 0), *[(enough, 0)] * 3, (enough, 1)]:
+        assert table.route(Group(rewards, stage=0), TaskHistory(), kind, 1, stages=3).route == "train"
         assert kind.stage == stage_after
     assert not kind.ever_succeeded
 

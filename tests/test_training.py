@@ -25,8 +25,8 @@ def legs(tmp_path_factory):
     """Three steps; then three more, with a tool added, tickets removed and one update a step."""
     folder = tmp_path_factory.mktemp("sync")
     common = (*SMALL, *FEW_TICKETS, f"ballast.kl.target={TARGET}", "actor_rollout_ref.rollout.temperature=0.7")
-    common += ("actor_rollout_ref.actor.entropy_coeff=0.001", "ballast.router.shrink_short=false")  # terms add up
-    common += ("ballast.kl.min_beta=0.001", "actor_rollout_ref.actor.ppo_epochs=1")
+    common += ("actor_rollout_ref.actor.entropy_coeff=0.001", "actor_rollout_ref.actor.ppo_epochs=1")
+    common += ("+variant=reference",)
     first = Launch(folder, "aftersales_cpu", *common, "trainer.total_training_steps=3")
     waiting = json.loads((first.run / "quarantine.json").read_text())["tasks"]
     changes = ("ballast.domain.disabled_tools=[]", "ballast.tickets.train=240", "ballast.router.explore=1")
@@ -185,21 +185,26 @@ def test_ppo_with_a_critic_on_low_precision_rollouts_while_the_router_observes(t
         assert step["ballast/router/untaught_rollouts"] == 4 * (8 - step["ballast/route/train"]) > 0
 
 
-def test_stored_successes_are_replayed_and_only_the_ends_of_a_group_train(tmp_path):
-    lean = ("ballast.router.trained_rollouts=2", "ballast.router.replay_share=1", "trainer.val_before_train=false")
+def test_stored_successes_are_replayed_and_only_the_best_of_a_group_trains(tmp_path):
     run = Launch(
         tmp_path,
         "aftersales_tiny",
         *SMALL,
         *FEW_TICKETS,
-        *lean,
+        "ballast.router.replay_share=1",
+        "trainer.val_before_train=false",
         "data.train_batch_size=24",
         "trainer.total_training_steps=3",
     )
     assert sum(step["ballast/replayed"] for step in run.steps) > 0
+    for sample in read_log(run.run / "trajectories.jsonl"):
+        rewards = [max(g["rewards"]) for g in run.groups if (g["step"], g["task"]) == (sample["step"], sample["task"])]
+        (best,) = sample["trajectories"]
+        assert best["verdict"]["reward"] >= min(rewards) - 1e-6
     for step in run.steps:
         trained_length = step["prompt_length/mean"] + step["response_length/mean"]
-        assert step["ballast/trained_tokens"] == pytest.approx(2 * step["ballast/trained_groups"] * trained_length)
+        assert step["ballast/trained_tokens"] == pytest.approx(step["ballast/trained_groups"] * trained_length)
+        assert step["critic/advantages/min"] == step["critic/advantages/max"] == 1 and step["actor/grad_norm"] > 0
         assert step["training/rollout_probs_diff_max"] < 1e-4 and step["ballast/tis/mean"] == pytest.approx(1, abs=1e-4)
 
 

@@ -213,7 +213,7 @@ class KlSettings(StrictModel):
 
 
 class AdvantageSettings(StrictModel):
-    """[Advantages](training-step.md#from-rewards-to-advantages), when the router is on."""
+    """[Advantages](training-step.md#from-rewards-to-advantages), when the router is on and whole groups train."""
 
     favour_hard: float = Field(default=0.0, ge=0, le=1)
     """A group's advantages are multiplied by its failures per success, to this power."""
@@ -256,9 +256,9 @@ class RouterSettings(OldKeys, StrictModel):
     """[A class that draws the tasks](extending.md#a-task-sampler) in the router's place."""
     group_filter: Section | None = None
     """[A class that says which groups train](extending.md#a-group-filter), in place of the routes."""
-    trained_rollouts: int | None = Field(default=None, ge=2)
-    """Of a group that trains, only this many rollouts do: its best and its worst. With null, all do."""
-    replay_share: float = Field(default=0.0, ge=0, le=1)
+    trained_rollouts: int | None = Field(default=1, ge=1)
+    """How many rollouts of a group train: [its best](router.md#training-on-the-best-rollout), or with null all."""
+    replay_share: float = Field(default=0.25, ge=0, le=1)
     """The share of a batch that is tasks with a [stored rare success](router.md#replaying-rare-successes)."""
     min_std: float = Field(default=0.05, gt=0)
     """A group trains only if its rewards have at least this standard deviation."""
@@ -286,13 +286,13 @@ class RouterSettings(OldKeys, StrictModel):
     """Raise it to draw more from the pools whose groups train most often. At 0 that plays no part."""
     stages: bool = True
     """Train a task that has stages one stage at a time, until it succeeds."""
-    unlock_rate: float = Field(default=0.75, gt=0, le=1)
+    unlock_rate: float = Field(default=0.5, gt=0, le=1)
     """The next stage opens when this share of recent rollouts passes the current one."""
     unlock_window: int = Field(default=16, ge=1)
     """How many recent rollouts that looks at."""
     budget: float = Field(default=4.0, ge=1)
     """A step draws at most this many batches of tasks."""
-    min_fill: float = Field(default=1.0, gt=0, le=1)
+    min_fill: float = Field(default=0.5, gt=0, le=1)
     """No more tasks are drawn once the batch is expected to be this full."""
     shrink_short: bool = False
     """Scale down the gradient of a mini-batch that is short of groups."""

@@ -1,7 +1,8 @@
 # @package _global_
-# The router chooses the tasks, and the groups that train.
+# The router chooses the tasks, and the groups that train. They train whole, with the job's own advantages.
 defaults:
   - /own_job
+  - /variant/reference
   - _self_
 
 ballast:

@@ -1,5 +1,5 @@
 # @package _global_
-# Trains on few rollouts: the best and the worst of groups that have a success, fresh or replayed.
+# Trains on the best and the worst of groups that have a success, fresh or replayed.
 ballast:
   router:
     trained_rollouts: 2

@@ -1,56 +1,48 @@
-"""Plots the runs of compare.py: a row for each task, against compute and against time."""
+"""Plots the lines of `compare.py --json`: a row for each task, against compute and against time."""
 
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import matplotlib.pyplot as plt
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from compare import DEFAULT_ARMS, TASKS
+from compare import DEFAULT_ARMS
 from matplotlib.ticker import EngFormatter
 
-from harness.experiment import RESULT, Point, curve
+from verl_plugins.run.logs import read_log
 
-AXES = {"compute": "compute, in tokens", "seconds": "seconds of training"}
-Curves = dict[str, list[list[Point]]]  # by arm, one for each seed
-
-
-def read_curves(folder: Path, budget: int) -> Curves:
-    runs = {arm: sorted(folder.glob(f"{arm}_[0-9]*/{RESULT}")) for arm in DEFAULT_ARMS}
-    return {
-        arm: [[each for each in curve(file.parent) if each.compute <= budget] for file in files]
-        for arm, files in runs.items()
-    }
+COSTS = ("compute, in tokens", "seconds of training")  # a point of a curve has these, then its success
 
 
-def plot(tasks: dict[str, Curves], out: Path) -> None:
+def plot(runs: list[dict[str, Any]], out: Path) -> None:
+    tasks = list(dict.fromkeys(run["task"] for run in runs))
     size = (10, 3.2 * len(tasks))
-    figure, rows = plt.subplots(len(tasks), len(AXES), figsize=size, sharey="row", layout="constrained", squeeze=False)
-    for panels, (task, curves) in zip(rows, tasks.items(), strict=True):
-        for panel, (name, label) in zip(panels, AXES.items(), strict=True):
-            for colour, (arm, seeds) in enumerate(curves.items()):
-                for number, points in enumerate(seeds):
-                    costs, success = [getattr(each, name) for each in points], [100 * each.success for each in points]
-                    panel.plot(costs, success, color=f"C{colour}", linewidth=1.2, label=None if number else arm)
-            panel.set(xlabel=label, xlim=0)
+    figure, rows = plt.subplots(len(tasks), len(COSTS), figsize=size, sharey="row", layout="constrained", squeeze=False)
+    for run in runs:
+        panels, arm = rows[tasks.index(run["task"])], run["arm"]
+        *costs, success = zip(*run["curve"], strict=True)
+        for panel, cost, label in zip(panels, costs, COSTS, strict=True):
+            panel.plot(cost, [100 * each for each in success], f"C{DEFAULT_ARMS.index(arm)}", linewidth=1.2, label=arm)
+            panel.set(xlabel=label)
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-        panels[0].set_ylabel(f"{task}: shadow success, %")
-    rows[0][0].legend()
+        panels[0].set_ylabel(f"{run['task']}: shadow success, %")
+    by_arm = {line.get_label(): line for line in rows[0][0].lines}
+    rows[0][0].legend(by_arm.values(), by_arm)
     figure.suptitle("A tiny model on a CPU; a line for each seed")
     figure.savefig(out, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", type=Path, nargs="?", default=Path("runs/compare"))
+    parser.add_argument("lines", type=Path, nargs="?", default=Path("docs/comparison.jsonl"))
     parser.add_argument("--out", type=Path, default=Path("docs/comparison.png"))
     args = parser.parse_args()
-    found = {name: read_curves(args.runs / name, task.budget) for name, task in TASKS.items()}
-    if not (tasks := {name: curves for name, curves in found.items() if any(curves.values())}):
-        parser.error(f"{args.runs} holds no run of compare.py")
-    plot(tasks, args.out)
+    if not (runs := [run for run in read_log(args.lines) if run["arm"] in DEFAULT_ARMS and "curve" in run]):
+        parser.error(f"{args.lines} holds no curve of compare.py")
+    plot(runs, args.out)
 
 
 if __name__ == "__main__":

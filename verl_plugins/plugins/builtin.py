@@ -59,7 +59,7 @@ class Verifier(Plugin):
 class Router(Plugin):
     """Takes the place of verl's data loader and of its choice of finished groups."""
 
-    name, purpose = "router", "chooses the tasks, and the groups that train"
+    name, purpose = "router", "chooses the tasks, and the rollouts that train"
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -87,11 +87,23 @@ class Router(Plugin):
         algorithm = self.config.algorithm
         if algorithm.adv_estimator != "grpo" and self.settings.router.enable:  # others need their whole sample
             changes |= {"ballast.router.trained_rollouts": None, "ballast.router.replay_share": 0.0}
+        if self.settings.router.trained_rollouts == 1 and self._shapes_advantages():
+            changes["ballast.router.trained_rollouts"] = None
         if self.config.data.get("agent_loop", "ballast") != "ballast":  # only Ballast's loop can stop at a stage
             changes["ballast.router.stages"] = False
         if algorithm.rollout_correction.bypass_mode:  # a replayed episode has no log-probs from the engine
             changes["ballast.router.replay_share"] = 0.0
         return changes
+
+    def _shapes_advantages(self) -> bool:
+        """The job has made a choice that would be lost on one rollout with an advantage of 1."""
+        algorithm = self.config.algorithm
+        return bool(
+            algorithm.use_kl_in_reward
+            or not algorithm.norm_adv_by_std_in_grpo
+            or self.actor.policy_loss.loss_mode != "vanilla"
+            or self.settings.advantage.favour_hard
+        )
 
     def _has_filter(self) -> bool:
         return bool(self.config.algorithm.filter_groups.enable and not self.settings.router.group_filter)

@@ -95,12 +95,18 @@ class BatchFiller:
         return Filled(groups, [self._observe(each, drew=False) for each in groups])
 
     def _replays(self) -> list[Draw]:
+        if not self._successes:
+            return []
         count = math.ceil(self._router.settings.replay_share * self._batch_size)
-        return self._successes.draw(self._router.catalog, count) if self._successes else []
+        running = {draw.task for draw, _ in self._source.running()}
+        draws = [each for each in self._successes.draw(self._router.catalog, count) if each.task not in running]
+        for draw in draws:
+            self._router.withdraw(draw.task)
+        return draws
 
     def _refill(self, wanted: float, budget: int) -> list[Draw]:
         shortfall = wanted - len(self._ready) - sum(draw.chance for draw, _ in self._source.running())
-        if shortfall < max(0.5, (1 - self._router.settings.min_fill) * wanted) or budget <= 0:
+        if shortfall < max(0.5, (1 - self._router.settings.min_fill) * self._batch_size) or budget <= 0:
             return []
         if self._sampler:
             count, tasks = min(budget, math.ceil(shortfall)), self._router.catalog
@@ -135,7 +141,10 @@ class BatchFiller:
             finished = FinishedGroup(finished.draw, [*finished.rollouts, replayed], finished.drawn_at)
         elif routed.decision.route != "train":
             return []
-        count = settings.trained_rollouts
+        if (count := settings.trained_rollouts) == 1:
+            # The first of equals: to take the shortest would be a length penalty that nobody asked for.
+            group = finished.group()
+            return [finished.rollouts[group.rewards.index(max(group.scored))]]
         return _filtered(BestAndWorst(count), task, finished) if count else finished.scorable()
 
     def _follow_successes(self, routed: Routed, task: Task) -> Rollout | None:

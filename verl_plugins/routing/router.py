@@ -66,6 +66,15 @@ class Router:
         draws += self._draw_reviews(count, room=count - len(draws))
         return draws + self._draw_from_pools(count - len(draws))
 
+    def withdraw(self, task: int) -> None:
+        """Takes a task out of wherever it waits, because another part has drawn it."""
+        self.pools.discard(task)
+        if due := self.ledger.due[task]:
+            self.calendar[due].remove(task)
+            self.ledger.due[task] = 0
+        elif self.ledger.status[task] != Status.MAIN and task in self.reviews:
+            self.reviews.remove(task)
+
     def expected_yield(self) -> float:
         sizes, yields = self._open_sizes(), self.pools.yields()
         return float((self._weights(sizes, yields) * yields).sum()) if sizes.any() else 1.0

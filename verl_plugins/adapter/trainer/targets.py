@@ -35,10 +35,12 @@ def compute_targets(
     settings: Settings,
     beta: float,
     kl_controller: FixedKLController | None = None,
+    best_only: bool = False,
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     """`data` holds padded [rows, response tokens] tensors; `keys` and `spans` have one entry per row.
 
     A KL in the reward is weighed by verl's `kl_controller`, or without one by `beta`.
+    With `best_only`, each rollout is the best of its group, and has an advantage of 1.
     """
     generated = data["response_mask"].bool()
     data = _on_generated_tokens(data)
@@ -53,7 +55,10 @@ def compute_targets(
     if {"old_log_probs", "rollout_log_probs"} <= data.keys() and not config.algorithm.rollout_correction.bypass_mode:
         metrics |= _correct(data, targets, config.algorithm.rollout_correction, settings)
     masked_whole = generated.any(1) & ~targets["response_mask"].any(1)
-    _add_advantages(data, targets, rewards, keys, config, settings)
+    if best_only:
+        targets["advantages"] = targets["returns"] = targets["response_mask"].to(rewards.dtype)
+    else:
+        _add_advantages(data, targets, rewards, keys, config, settings)
     targets["loss_mask"] = targets["response_mask"]  # verl counts a batch's tokens by this one
     return targets, metrics | {"ballast/masked_rollouts": int(masked_whole.sum())}
 

@@ -52,7 +52,8 @@ def update(
 
 def _trained_per_group(config: DictConfig, settings: Settings) -> int:
     router, size = settings.router, config.actor_rollout_ref.rollout.n
-    return min(size, router.trained_rollouts or size) if router.enable and not router.group_filter else size
+    routes = router.enable and not router.observe_only and not router.group_filter
+    return min(size, router.trained_rollouts or size) if routes else size
 
 
 def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings: Settings) -> bool:
@@ -120,7 +121,8 @@ def _store_targets(
 ) -> tuple[KVBatchMeta, int]:
     data, spans = read_for_targets(batch, rollouts, settings, trainer.splitter)
     controller = getattr(trainer, "kl_ctrl_in_reward", None)
-    targets, found = compute_targets(data, batch.keys, spans, trainer.config, settings, beta, controller)
+    best_only = _trained_per_group(trainer.config, settings) == 1
+    targets, found = compute_targets(data, batch.keys, spans, trainer.config, settings, beta, controller, best_only)
     metrics.update(found, **count_calls(spans))
     if "rollout_log_probs" in data and any(each.episode.get("replayed") for each in rollouts):  # verl's saw zeros
         metrics.update(calculate_debug_metrics(DataProto.from_dict({**data, "responses": data["response_mask"]})))
