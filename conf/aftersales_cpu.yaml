@@ -6,4 +6,4 @@ defaults:
 ballast:
   rollout: {share_turns: true, end_doomed: true, max_wasted_calls: 2}
 
-trainer: {experiment_name: aftersales_cpu}
+trainer: {experiment_name: aftersales_cpu, total_training_steps: 60}

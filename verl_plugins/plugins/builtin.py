@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..config import plain, sequence_parallel_size
-from ..settings import TisSettings
+from ..settings import RouterSettings, TisSettings
 from .plugin import Changes, Plugin
 
 REWARD_FUNCTION = "pkg://verl_plugins.reward"
@@ -83,7 +83,11 @@ class Router(Plugin):
             yield "distillation.enabled: a teacher has something to teach on every group"
 
     def changes(self) -> Changes:
-        changes: Changes = {"ballast.router.group_filter": {"_target_": DAPO_FILTER}} if self._has_filter() else {}
+        changes: Changes = {}
+        if self._has_filter():
+            changes["ballast.router.group_filter"] = {"_target_": DAPO_FILTER}
+            if self.settings.router.min_fill == RouterSettings().min_fill:  # verl's filter fills every batch
+                changes["ballast.router.min_fill"] = 1.0
         algorithm = self.config.algorithm
         if algorithm.adv_estimator != "grpo" and self.settings.router.enable:  # others need their whole sample
             changes |= {"ballast.router.trained_rollouts": None, "ballast.router.replay_share": 0.0}
