@@ -68,8 +68,8 @@ def test_the_jobs_own_choices_win(plan, override, aside):
     found, changed = plan(*GRPO, override)
     assert found.keys() == aside | {"verifier"}
     keys = {"tis": "algorithm.rollout_correction.rollout_is", "shared_prefix": "actor_rollout_ref.model.external_lib"}
-    of_verl = {key for key in changed if not key.startswith("ballast.router.")}
-    assert of_verl == {key for name, key in keys.items() if name not in aside}
+    whole_groups = {"ballast.router.trained_rollouts"} if "loss_mode" in str(override) else set()
+    assert changed.keys() == {key for name, key in keys.items() if name not in aside} | whole_groups
 
 
 @pytest.mark.parametrize(

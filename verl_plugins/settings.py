@@ -299,6 +299,11 @@ class RouterSettings(OldKeys, StrictModel):
     empty_steps: int = Field(default=5, ge=1)
     """The run ends after this many steps, and one more, in which no group trained."""
 
+    @property
+    def filters_by_route(self) -> bool:
+        """The routing table says which groups train."""
+        return self.enable and not self.observe_only and not self.group_filter
+
 
 class CpuSettings(OldKeys, StrictModel):
     """The in-process back end."""

@@ -158,7 +158,7 @@ def _add_advantages(
 
     outcome = compare(data["rm_scores"])
     trains = outcome.compared
-    if settings.router.enable and not settings.router.observe_only and not settings.router.group_filter:
+    if settings.router.filters_by_route:
         trains = trains & (outcome.std >= settings.router.min_std * (1 - 100 * THRESHOLD_SLACK))
     mask = targets["response_mask"] = mask * trains[sample_of_row, None]
     if algorithm.adv_estimator == "grpo":

@@ -52,8 +52,7 @@ def update(
 
 def _trained_per_group(config: DictConfig, settings: Settings) -> int:
     router, size = settings.router, config.actor_rollout_ref.rollout.n
-    routes = router.enable and not router.observe_only and not router.group_filter
-    return min(size, router.trained_rollouts or size) if routes else size
+    return min(size, router.trained_rollouts or size) if router.filters_by_route else size
 
 
 def _needs_old_log_probs(trainer: VerlStages, rollouts: list[Rollout], settings: Settings) -> bool:
