@@ -251,3 +251,12 @@ def test_a_lost_branch_trains_again_on_its_stored_success_also_after_a_resume(tm
     groups = [group for _ in range(5) for group in trained_on_rare(resumed)]
     assert len(groups) > 5 and {tuple(each.verdict.reward for each in group.rollouts) for group in groups} == {rewards}
     assert not resumed.source.held and not resumed.metrics.get("ballast/success/rare")
+
+
+def test_replays_and_new_draws_start_together_so_that_timing_cannot_change_the_engines_batches(tmp_path):
+    tasks = [Task(f"rare{number}", "rare") for number in range(40)]
+    run = Run(tmp_path, tasks, lambda task, stage, step, rng: float(rng.random() < 0.2)).advance(3)
+    submissions, submit = [], run.source.submit
+    run.source.submit = lambda draws, step: (submissions.append(draws), submit(draws, step))
+    run.advance()
+    assert {bool(draw.replay) for draw in submissions[0]} == {True, False}

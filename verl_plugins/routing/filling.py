@@ -71,13 +71,14 @@ class BatchFiller:
         filled = Filled()
         wanted = self._batch_size * (1 + (self._pipeline.batches_ahead if self._pipeline else 0))
         budget = math.ceil(wanted * self._budget)
-        if replays := self._replays():
-            self._source.submit(replays, step)
+        replays = self._replays()
         while True:
             self._drop_stale(step, filled)
-            if draws := self._refill(wanted, budget):
-                self._source.submit(draws, step)
-                budget -= len(draws)
+            draws = self._refill(wanted - sum(each.chance for each in replays), budget)
+            if replays or draws:
+                # Together: with two submissions, timing would decide what the engine batches, and so its rounding.
+                self._source.submit(replays + draws, step)
+                replays, budget = [], budget - len(draws)
             if not self._source.running() or self._can_leave_running(step):
                 break
             unwanted: list[Rollout] = []
