@@ -33,6 +33,9 @@ ABLATIONS = {
     "whole_groups": ("ballast.router.trained_rollouts=null",),
     "no_replay": ("ballast.router.replay_share=0",),
     "full_batches": ("ballast.router.min_fill=1",),
+    "even_draws": ("ballast.router.explore=1",),
+    "fixed_beta": ("ballast.kl.adaptive=false",),
+    "token_ratio": ("ballast.ratio.level=token",),
     "late_stages": ("ballast.router.unlock_rate=0.75",),
     "no_stages": ("+baseline=no_stages",),
 }

@@ -125,6 +125,24 @@ def test_a_long_kind_climbs_its_stages_to_whole_successes(tmp_path):
     assert any(step > 20 and draw.stage is None and d.route == "train" for step, _, draw, d in run.history)
 
 
+def fails_at_the_last_stage(task, stage, step, rng):
+    return rng.choice((0.2, 0.6, 1.0) if stage in (0, 1) else (0.2, 0.6))
+
+
+def test_a_failed_last_stage_is_not_imitated_and_a_run_that_it_stalls_says_so(tmp_path):
+    run, trained = Run(tmp_path, tasks(200, "long", stages=3), fails_at_the_last_stage), set()
+    while not run.supervisor.ending and run.step < 200:
+        trained |= {(each.draw.stage, each.rollouts[0].verdict.reward) for each in run.advance().filled.train}
+    assert {stage for stage, _ in trained} == {0, 1} and (0, 0.6) in trained
+    assert "no rollout completes its last stage" in run.supervisor.ending.message
+
+
+@pytest.mark.parametrize(("stages", "router"), [(0, {}), (3, {"stages": False}), (3, {"trained_rollouts": None})])
+def test_failures_still_train_without_stages_or_in_whole_groups(tmp_path, stages, router):
+    run = Run(tmp_path, tasks(200, "long", stages=stages), fails_at_the_last_stage, router=router).advance(60)
+    assert run.step == 60 and any(each.draw.stage in (None, 2) for each in run.filled.train)
+
+
 @pytest.mark.parametrize(("reward", "cause"), [(0.0, "no_path"), (1.0, "mastered"), (0.4, "stalled"), (None, "outage")])
 @pytest.mark.parametrize("count", [10, 5000])
 def test_a_constant_verifier_ends_the_run_with_its_cause(tmp_path, reward, cause, count):

@@ -76,6 +76,9 @@ class EndingWatch:
             and min(routes["replay"] / groups, 1 - unsolved / (unsolved + counts[Status.REPLAY] or 1)) >= MASTERED_SHARE
         ):
             return Ending("mastered", f"{opening}: the policy solves the tasks, or the verifier passes everything")
+        if routes["train"] and self._settings.router.filters_by_route:
+            advice = "split the last stage, or set ballast.router.trained_rollouts=null to learn from partial credit"
+            return Ending("stalled", f"{opening}: rewards vary, but no rollout completes its last stage; {advice}")
         if self._rewarded:
             advice = "add tasks of middling difficulty, give tasks stages, or raise rollout.n or the temperature"
             return Ending("stalled", f"{opening}: rewards do not vary within groups, or the best gives up; {advice}")

@@ -143,15 +143,22 @@ class BatchFiller:
         elif routed.decision.route != "train":
             return []
         if (count := settings.trained_rollouts) == 1:
-            # The first of equals: to take the shortest would be a length penalty that nobody asked for.
-            group = finished.group()
-            return [finished.rollouts[group.rewards.index(max(group.scored))]]
+            return self._best(finished, task)
         return _filtered(BestAndWorst(count), task, finished) if count else finished.scorable()
+
+    def _best(self, finished: FinishedGroup, task: Task) -> list[Rollout]:
+        """Stages are a task's partial credit. Past them, the best failure teaches the safest way to fail."""
+        group, router = finished.group(), self._router
+        best = max(group.scored)
+        if task.stages and router.settings.stages and group.is_whole(task.stages) and not reaches(best, router.success):
+            return []
+        # The first of equals: to take the shortest would be a length penalty that nobody asked for.
+        return [finished.rollouts[group.rewards.index(best)]]
 
     def _follow_successes(self, routed: Routed, task: Task) -> Rollout | None:
         """Returns the group's replayed success, if no fresh rollout has succeeded."""
         group, replayed, success = routed.group, routed.rolled_out.replayed, self._router.success
-        if not self._successes or not group.scored or (group.stage is not None and group.stage < task.stages - 1):
+        if not self._successes or not group.scored or not group.is_whole(task.stages):
             return None
         self._successes.observe(task, group)
         if replayed and not reaches(replayed.verdict.reward or 0.0, success):  # the task, or its customer, has changed

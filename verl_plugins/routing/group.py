@@ -45,6 +45,10 @@ class Group:
         self.mean = mean = sum(scored) / max(len(scored), 1)
         self.std = math.hypot(*[reward - mean for reward in scored]) / math.sqrt(max(len(scored) - 1, 1))
 
+    def is_whole(self, stages: int) -> bool:
+        """It ran the whole task, as the last of its `stages` does."""
+        return self.stage is None or self.stage >= stages - 1
+
     def advantages(self) -> list[float | None]:
         scale = 1 / (self.std + STD_EPSILON) if self.std > ROUNDING_NOISE * abs(self.mean) else 0.0
         return [None if reward is None else (reward - self.mean) * scale + 0.0 for reward in self.rewards]

@@ -97,8 +97,7 @@ class Router:
                 taught = decision.route == "train"
                 self.pools.record(draw.pool, taught, not taught and not reaches(group.mean, self.success))
             self._follow_kind(kind)
-            whole = group.stage is None or group.stage >= stages - 1
-            solved = whole and reaches(max(group.scored), self.success)
+            solved = group.is_whole(stages) and reaches(max(group.scored), self.success)
             ledger.staged[task] = decision.route == "staged" or (group.stage is not None and not solved)
         self._file(task, decision)
         return decision

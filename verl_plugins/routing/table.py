@@ -56,7 +56,7 @@ class RoutingTable:
         if len(group.scored) < 2:
             return Decision("dropped", "unscorable")
         stages = stages if self._settings.stages else 0
-        self._remember(group, task, kind, step, whole=group.stage is None or group.stage >= stages - 1)
+        self._remember(group, task, kind, step, whole=group.is_whole(stages))
         if group.stage is not None:
             return self._route_stage(group, group.stage, task, kind, stages)
         if self._has_no_path(task, kind):
