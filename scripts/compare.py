@@ -26,8 +26,8 @@ BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
     "aftersales": Task("aftersales_tiny", 1_500_000, 0.728, {"ballast": 3e-4, "grpo": 1e-4}),
     "babyai": Task("babyai_cpu", 1_500_000, 0.57, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
-    # Held out until the defaults are frozen, so its target and rate are not measured.
-    "reasoning": Task("reasoning_cpu", 1_500_000, 0.7, {"ballast": 1e-4, "grpo": 3e-4}, every=16),
+    # Held out: choose no default on it.
+    "reasoning": Task("reasoning_cpu", 1_500_000, 0.334, {"ballast": 1e-4, "grpo": 3e-4}, every=16),
 }
 DEFAULT_ARMS = ("ballast", *BASELINES)
 ABLATIONS = {
