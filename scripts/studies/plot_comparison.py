@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from compare import DEFAULT_ARMS
+from compare import DEFAULT_ARMS, SEARCH_SEED
 from matplotlib.ticker import EngFormatter
 
 from verl_plugins.run.logs import read_log
@@ -29,7 +29,7 @@ def plot(runs: list[dict[str, Any]], out: Path) -> None:
             panel.set(xlabel=label)
             panel.xaxis.set_major_formatter(EngFormatter(sep=""))
         panels[0].set_ylabel(f"{run['task']}: shadow success, %")
-    by_arm = {line.get_label(): line for line in rows[0][0].lines}
+    by_arm = {line.get_label(): line for panel in figure.axes for line in panel.lines}
     rows[0][0].legend(by_arm.values(), by_arm)
     figure.suptitle("A tiny model on a CPU; a line for each seed")
     figure.savefig(out, dpi=90)
@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("lines", type=Path, nargs="?", default=Path("docs/comparison.jsonl"))
     parser.add_argument("--out", type=Path, default=Path("docs/comparison.png"))
     args = parser.parse_args()
-    if not (runs := [run for run in read_log(args.lines) if run["arm"] in DEFAULT_ARMS and "curve" in run]):
+    results = (run for run in read_log(args.lines) if run["seed"] != SEARCH_SEED)
+    if not (runs := [run for run in results if run["arm"] in DEFAULT_ARMS and "curve" in run]):
         parser.error(f"{args.lines} holds no curve of compare.py")
     plot(runs, args.out)
 
