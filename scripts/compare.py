@@ -8,10 +8,11 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness import experiment
 from harness.experiment import Point
+from verl_plugins.run.logs import read_log
 
 
 class Task(NamedTuple):
@@ -68,6 +69,11 @@ def summary(arm: str, seed: int, rate: float, points: list[Point], target: float
         "lr": rate,
         "curve": [[each.compute, round(each.seconds), round(each.success, 4)] for each in points],
     }
+
+
+def read_results(lines: Path) -> list[dict[str, Any]]:
+    """The runs that `--json` printed, without those of `--search`."""
+    return [run for run in read_log(lines) if "curve" in run and run["seed"] != SEARCH_SEED]
 
 
 def start_policy(task: Task, out: Path) -> list[str]:

@@ -9,10 +9,8 @@ import matplotlib.pyplot as plt
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from compare import DEFAULT_ARMS, SEARCH_SEED
+from compare import DEFAULT_ARMS, read_results
 from matplotlib.ticker import EngFormatter
-
-from verl_plugins.run.logs import read_log
 
 COSTS = ("compute, in tokens", "seconds of training")  # a point of a curve has these, then its success
 
@@ -40,8 +38,7 @@ def main() -> None:
     parser.add_argument("lines", type=Path, nargs="?", default=Path("docs/comparison.jsonl"))
     parser.add_argument("--out", type=Path, default=Path("docs/comparison.png"))
     args = parser.parse_args()
-    results = (run for run in read_log(args.lines) if run["seed"] != SEARCH_SEED)
-    if not (runs := [run for run in results if run["arm"] in DEFAULT_ARMS and "curve" in run]):
+    if not (runs := [run for run in read_results(args.lines) if run["arm"] in DEFAULT_ARMS]):
         parser.error(f"{args.lines} holds no curve of compare.py")
     plot(runs, args.out)
 

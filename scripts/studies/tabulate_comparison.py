@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from compare import SEARCH_SEED, TASKS
+from compare import TASKS, read_results
 
 from verl_plugins.cli.output import print_table
-from verl_plugins.run.logs import read_log
 
 COLUMNS = ("task", "arm", "final success, %", "thousands of compute to the target", "seconds to it")
 
@@ -41,7 +40,7 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=math.inf, help="read each run only up to this much compute")
     parser.add_argument("--target", type=float, help="default: each task's")
     args = parser.parse_args()
-    runs = [run for run in read_log(args.lines) if "curve" in run and run["seed"] != SEARCH_SEED]
+    runs = read_results(args.lines)
     if not runs or any(run["curve"][0][0] > args.budget for run in runs):
         parser.error(f"{args.lines} holds no curve of compare.py, or one that begins past the budget")
     outcomes = defaultdict(list)

@@ -17,6 +17,11 @@ def reaches(value: float, threshold: float) -> bool:
     return value >= threshold - THRESHOLD_SLACK * abs(threshold)
 
 
+def covers_task(stage: int | None, stages: int) -> bool:
+    """A rollout up to `stage` plays the whole task, as the last of its `stages` does."""
+    return stage is None or stage >= stages - 1
+
+
 class Decision(NamedTuple):
     route: Route
     reason: str
@@ -46,8 +51,7 @@ class Group:
         self.std = math.hypot(*[reward - mean for reward in scored]) / math.sqrt(max(len(scored) - 1, 1))
 
     def is_whole(self, stages: int) -> bool:
-        """It ran the whole task, as the last of its `stages` does."""
-        return self.stage is None or self.stage >= stages - 1
+        return covers_task(self.stage, stages)
 
     def advantages(self) -> list[float | None]:
         scale = 1 / (self.std + STD_EPSILON) if self.std > ROUNDING_NOISE * abs(self.mean) else 0.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..routing import storage
 from ..routing.filling import Filled, Routed
-from ..routing.group import reaches
+from ..routing.group import covers_task, reaches
 from ..routing.ledger import Status
 from ..routing.rollouts import FinishedGroup, Rollout
 from ..routing.router import Router
@@ -71,7 +71,7 @@ class Journal:
         by_kind: defaultdict[str, list[tuple[str, Rollout]]] = defaultdict(list)
         for group in groups:
             task = self._router.catalog[group.draw.task]
-            if group.draw.stage is None or group.draw.stage >= task.stages - 1:
+            if covers_task(group.draw.stage, task.stages):
                 failed = (
                     each for each in group.scorable() if not reaches(each.verdict.reward or 0.0, self._router.success)
                 )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from ..monitors.averages import mean
 from ..routing.catalog import Catalog
 from ..routing.filling import Filled, Routed
-from ..routing.group import ROUTES, reaches
+from ..routing.group import ROUTES, covers_task, reaches
 from ..routing.rollouts import EpisodeRecord
 from ..settings import Settings
 from ..verifiers import Verdict
@@ -44,7 +44,7 @@ def outcome_metrics(outcomes: Iterable[tuple[str, Verdict]], success: float) -> 
 
 def is_whole(routed: Routed, catalog: Catalog) -> bool:
     draw = routed.rolled_out.draw
-    return draw.stage is None or draw.stage >= catalog.stages[draw.task] - 1
+    return covers_task(draw.stage, catalog.stages[draw.task])
 
 
 def step_metrics(filled: Filled, catalog: Catalog, settings: Settings) -> dict[str, float]:
