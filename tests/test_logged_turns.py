@@ -44,7 +44,10 @@ PLAYS = [
     (LOOKUP, [("get_member", {"member": "M700"})], 0.2),
     (LOOKUP, [("get_loan", {"loan": "L100"}), ("get_member", {"member": "M700"})], 0.2),
     (LOOKUP, [("get_loan", {"loan": "L100"})] * 2, 0),
-    (LOOKUP, [("get_loan", {"loan": "L999"})], 0),
+    (LOOKUP, [("get_loan", {"loan": "M700"})], 0.4),
+    (LOOKUP, [("get_loan", {"loan": "L999"})], 0.2),
+    (LOOKUP, [("get_member", {"member": "M999"})], 0),
+    (LOOKUP, [("get_loan", {"loan": "L100"}), ("get_member", {"member": "M999"})], 0),
     (LOOKUP, [("get_loans", {"loan": "L100"})], 0),
     (LOOKUP, [say("Let me look at loan L100.")], 0),
     (ASK, [say("There is a charge of $2.5 to renew L100, Emma. Would you like me to go ahead?")], 1),
@@ -98,6 +101,18 @@ def test_bad_conversations_are_counted_by_reason_and_the_rest_go_on(ballast):
     assert [problem.split(": ")[0] for problem in summary["problems"]] == ["logs.jsonl:8", "logs.jsonl:9"]
     assert summary["turns_left_out"] == {"its call was refused": 1}
     assert summary["tickets"] == ballast.json("check", "turns.jsonl", "--recipe", "logs_cpu")["tickets"] == 12
+
+
+def test_a_lookup_that_returned_nothing_is_no_ticket_but_a_silent_write_is(ballast):
+    silent = conversation(0)
+    for place in (LOOKUP, WRITE):
+        silent["messages"][place]["content"] = ""
+    silent["messages"][ASK - 1]["content"] = "Shall I renew loan L100?"
+    silent["messages"][REPORT - 1]["content"] = "Loan L100 is renewed."
+    write_jsonl("logs.jsonl", [silent])
+    assert ballast.json(*MAKE)["turns_left_out"] == {"its call changed nothing and returned nothing": 1}
+    turns = [message for message in read_jsonl("turns.jsonl")[1]["messages"] if message["role"] == "assistant"]
+    assert [turn.get("weight", 1) for turn in turns] == [0, 1, 1, 1]
 
 
 def as_anthropic(messages):

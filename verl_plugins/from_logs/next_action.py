@@ -18,7 +18,7 @@ from verl_plugins.verifiers.talk.words import word_lists
 WRONG_WRITE = "wrong_write"
 INVENTED_FACT = "invented_fact"
 
-HARMLESS_LOOKUP = 0.2
+LOOKUP_CREDIT = 0.2  # for the logged tool, and as much for arguments from the conversation
 OTHER_MESSAGE = 0.5  # at most, for a message that is about something else
 SAME_MESSAGE = 0.4  # the likeness from which two messages make the same move
 COPIED = 0.8  # the share of a message that may repeat an earlier one
@@ -35,7 +35,8 @@ class NextActionVerifier:
 
     1     the logged calls with arguments that mean the same, or a message that makes the logged one's move
     <0.5  another message where the log has one, by how alike they are
-    0.2   another new lookup, of something that the conversation names
+    0.4   a new lookup with the logged tool, of something else that the conversation names
+    0.2   a new lookup with only one of the two: the logged tool, or something that the conversation names
     0     anything else, and always for a write that the log lacks, an invented fact or a false claim
     """
 
@@ -103,9 +104,15 @@ class _Turn:
         if all(map(self._is_logged, self.calls)) and len(self.calls) <= len(self.logged.calls):
             return 1.0
         others = [call for call in self.calls if not self._is_logged(call)]
-        if others and all(map(self._is_new_lookup, others)):
-            return HARMLESS_LOOKUP
-        return 0.0
+        return min(map(self._credit_for_lookup, others), default=0.0)
+
+    def _credit_for_lookup(self, call: Call) -> float:
+        """Without credit for a near miss, a weak policy would learn only from messages, and drift to talking."""
+        earlier = [made.as_call() for message in self.history for made in message.calls]
+        if any(self._is_same_call(call, made) for made in earlier):
+            return 0.0
+        has_logged_tool = any(call.name == logged.name for logged in self.logged.calls)
+        return LOOKUP_CREDIT * (has_logged_tool + self._names_known_things(call))
 
     def _is_final(self, call: Call) -> bool:
         """Tells whether the call writes, or ends or hands over the conversation."""
@@ -114,12 +121,9 @@ class _Turn:
     def _is_logged(self, call: Call) -> bool:
         return any(self._is_same_call(call, logged.as_call()) for logged in self.logged.calls)
 
-    def _is_new_lookup(self, call: Call) -> bool:
-        values = [str(value) for _, value in leaves(call.arguments) if isinstance(value, str)]
-        if any(_is_prose(value) or fold(value) not in self._known_text() for value in values):
-            return False
-        earlier = [made.as_call() for message in self.history for made in message.calls]
-        return not any(self._is_same_call(call, made) for made in earlier)
+    def _names_known_things(self, call: Call) -> bool:
+        values = [value for _, value in leaves(call.arguments) if isinstance(value, str)]
+        return all(not _is_prose(value) and fold(value) in self._known_text() for value in values)
 
     def _is_same_call(self, call: Call, logged: Call) -> bool:
         if call.name != logged.name:

@@ -199,6 +199,9 @@ def _why_no_example(turn: ChatMessage, results: list[ChatMessage], domain: TurnD
         return "empty"
     if any(map(is_error, results)):
         return "its call was refused"
+    is_lookup = not any(call.name in domain.tool_list.actions for call in turn.calls)
+    if results and is_lookup and not any(result.content.strip() for result in results):
+        return "its call changed nothing and returned nothing"  # such as `think`, which no policy has to make
     for call in turn.calls:
         if call.name not in domain.tools:
             return f"calls {call.name:.60}, which is not among the tools"
