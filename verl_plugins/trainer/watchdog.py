@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError
 
 from verl_plugins.errors import RunStopped
 
@@ -70,13 +70,13 @@ class Watchdog:
     def _read_answer(self, role: str, ping: ray.ObjectRef) -> None:
         try:
             ray.get(ping)
-        except ActorUnavailableError:  # a lost connection; Ray settles whether it is a death
-            pass
         except OutOfMemoryError:  # Ray's own monitor killed it, which is no ActorDiedError
             self._cause = f"{role} was killed because its machine ran out of memory; free some, and launch again"
         except ActorDiedError as error:
             reason = str(error).strip().splitlines()[-1]
             self._cause = f"{role} died; launch again to resume from the last checkpoint. Ray says: {reason}"
+        except RayError:  # such as a lost connection; a later ping tells whether it was a death
+            pass
 
 
 def actors_of(manager: object) -> list[ActorHandle]:
