@@ -13,7 +13,9 @@ ballast:
 data: {max_prompt_length: 28672, max_response_length: 2048}
 
 actor_rollout_ref:
-  actor: {ppo_max_token_len_per_gpu: 30720}
+  actor:
+    loss_agg_mode: seq-mean-token-mean  # a turn is one decision, so a long message must not outweigh a call
+    ppo_max_token_len_per_gpu: 30720
   rollout: {n: 8}
 
 trainer: {experiment_name: logs}

@@ -14,13 +14,12 @@ ballast:
     sampler: {_target_: verl_plugins.routing.samplers.ByConversation, seed: "${ballast.seed}"}
   sft: {batch_size: 1, lr: 3.0e-4}
 
-data: {train_batch_size: 8, max_prompt_length: 7936, max_response_length: 256}
+data: {train_batch_size: 16, max_prompt_length: 7936, max_response_length: 256}
 
 actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 8
     ppo_max_token_len_per_gpu: 4096  # a long prompt with all its rollouts, or each would compute it again
     optim: {lr: 6.0e-5}
-  rollout: {n: 4}
 
-trainer: {experiment_name: logs_cpu, total_training_steps: 16, val_before_train: false, save_freq: 2}
+trainer: {experiment_name: logs_cpu, total_training_steps: 14, val_before_train: false, save_freq: 2}

@@ -19,6 +19,9 @@ RECIPE = "logs_cpu"
 # A fine-tuned model learns the tools from the conversations, and their list would be half of the system prompt.
 NO_TOOL_LIST = "ballast.episode.tools_in=nowhere"
 
+# Late turns cost several times as much as early ones. SFT and the test keep the recipe's limit.
+EARLY_TURNS = "ballast.domain.options.max_chars=10000"
+
 
 class Study:
     """Runs each stage once, and keeps what it printed and how long it took."""
@@ -60,7 +63,7 @@ class Study:
     def grpo(self, name: str, start: Path) -> float:
         own = (f"actor_rollout_ref.model.path={start}", f"trainer.default_local_dir={self.out / name}")
         main_ppo = (sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", RECIPE)
-        return self.stage(name, *main_ppo, *self._overrides, *own, "trainer.test_freq=-1")
+        return self.stage(name, *main_ppo, *self._overrides, *own, EARLY_TURNS, "trainer.test_freq=-1")
 
     def evaluate(self, name: str, model: Path | str, seconds: float, *overrides: str, samples: int = 2) -> None:
         own = ("--tickets", self.out / "held_out.jsonl", "-k", samples, "--save", self.episodes(name), "--json")
