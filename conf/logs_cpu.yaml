@@ -20,6 +20,6 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 8
     ppo_max_token_len_per_gpu: 4096  # a long prompt with all its rollouts, or each would compute it again
-    optim: {lr: 6.0e-5}
+    optim: {lr: 1.0e-4}
 
 trainer: {experiment_name: logs_cpu, total_training_steps: 14, val_before_train: false, save_freq: 2}

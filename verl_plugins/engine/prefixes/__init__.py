@@ -5,6 +5,7 @@
 """
 
 from verl_plugins.engine.prefixes.attention import Layer, tree_attention_on
+from verl_plugins.engine.prefixes.block import Block
 from verl_plugins.engine.prefixes.passes import (
     SharedPasses,
     count_tokens,
@@ -22,6 +23,7 @@ from verl_plugins.engine.prefixes.support import (
 from verl_plugins.engine.prefixes.tree import PrefixTree, shared_length
 
 __all__ = [
+    "Block",
     "Layer",
     "PrefixTree",
     "ScoredRows",

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_plugins.engine.prefixes import Layer
+from verl_plugins.engine.prefixes import Block, Layer
 from verl_plugins.engine.sampling.cache import PrefixCache
 
 MAX_QUERIES = 256  # of one group, so that its scores stay small
 MAX_PADDING_BYTES = 1 << 21  # reading more takes longer than the calls for another group
 QUERIES_PER_READ = 8  # attending to a key this often takes as long as gathering it
+LONG_PATH_BYTES = 1 << 21  # in one layer; from here on, gathering a path for each segment is the main cost
 
 
 class Segment(NamedTuple):
@@ -26,15 +27,20 @@ class Segment(NamedTuple):
 class CachedLayout:
     """A `Layout` that writes the pass's keys and values to the cache, and attends along each path.
 
-    Segments of about one shape are padded to the same, and attend together.
+    Long segments with much of their path in common attend together. So do short ones of about one shape.
     """
 
     def __init__(self, cache: PrefixCache, segments: Sequence[Segment], device: torch.device) -> None:
         self._cache = cache
         slots = np.concatenate([segment.path[-segment.queries :] for segment in segments])
         self._slots = torch.from_numpy(slots).to(device)
-        groups = _group_by_shape(_split_long(segments), cache.layer_bytes)
-        self._groups = [_Group(group, len(slots), device) for group in groups]
+        long: list[Segment] = []
+        short: list[Segment] = []
+        for segment in _split_long(segments):
+            is_long = len(segment.path) * cache.layer_bytes > LONG_PATH_BYTES
+            (long if is_long else short).append(segment)
+        self._groups: list[_Family | _Group] = [_Family(family, device) for family in _group_by_path(long)]
+        self._groups += [_Group(group, len(slots), device) for group in _group_by_shape(short, cache.layer_bytes)]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         stored = self._cache.store(layer.index, self._slots, key, value)
@@ -44,6 +50,33 @@ class CachedLayout:
         for group in self._groups:
             output.index_copy_(1, group.output_places, group.attend(query, stored, layer))
         return output[:, :-1]
+
+
+class _Family:
+    """Segments with like paths. Each key is gathered once, and a mask keeps a query to its own path."""
+
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        slots = np.unique(np.concatenate([segment.path for segment in segments]))
+        key_depths = np.zeros(len(slots), np.int64)
+        places, query_depths, hidden = [], [], []
+        for segment in segments:
+            depths = np.arange(len(segment.path))
+            on_path = np.searchsorted(slots, segment.path)
+            key_depths[on_path] = depths
+            own_depths = depths[-segment.queries :, None]
+            mask = np.ones((segment.queries, len(slots)), bool)
+            mask[:, on_path] = depths > own_depths
+            places.append(segment.start + np.arange(segment.queries))
+            query_depths.append(own_depths)
+            hidden.append(mask)
+        arrays = (slots, np.concatenate(hidden), key_depths, np.concatenate(query_depths))
+        self._block = Block(*(torch.from_numpy(array).to(device) for array in arrays))
+        self.output_places = torch.from_numpy(np.concatenate(places)).to(device)
+
+    def attend(self, query: Tensor, stored: Tensor, layer: Layer) -> Tensor:
+        """Returns the outputs for `output_places`."""
+        keys, values = _gather(stored, self._block.keys).transpose(1, 2)
+        return self._block.attend(query.index_select(1, self.output_places), keys, values, layer)
 
 
 class _Group:
@@ -81,7 +114,7 @@ class _Group:
         query = query.index_select(1, self._query_places)
         heads, queries, heads_per_key_head, size = query.shape
         stem_keys, stem_values = stored[:, :, self._stem]
-        tail_keys, tail_values = self._gather_tails(stored)
+        tail_keys, tail_values = _gather(stored, self._tail_slots).unflatten(2, (self._rows, -1))
 
         # All queries meet the stem in one product, and those of each row meet that row's tail.
         together = (heads, queries * heads_per_key_head)
@@ -94,18 +127,18 @@ class _Group:
         output = (on_tail.unflatten(1, (self._rows, -1)) @ tail_values).view(*together, size)
         return output.baddbmm_(on_stem, stem_values).view_as(query)
 
-    def _gather_tails(self, stored: Tensor) -> Tensor:
-        """Returns [keys and values, heads, rows, tail length, head size], from one gather."""
-        _, heads, capacity, size = stored.shape
-        offsets = capacity * torch.arange(2 * heads, device=stored.device)[:, None]
-        gathered = stored.view(-1, size).index_select(0, (self._tail_slots + offsets).flatten())
-        return gathered.view(2, heads, self._rows, -1, size)
-
     def _hidden(self, window: int | None) -> Tensor:
         if not window:
             return self._hidden_in_tail
         distances = self._query_depths - self._key_depths
         return (distances < 0) | (distances >= window)
+
+
+def _gather(stored: Tensor, slots: Tensor) -> Tensor:
+    """Returns [keys and values, heads, slots, head size], from one gather."""
+    _, heads, capacity, size = stored.shape
+    offsets = capacity * torch.arange(2 * heads, device=stored.device)[:, None]
+    return stored.view(-1, size).index_select(0, (slots + offsets).flatten()).view(2, heads, -1, size)
 
 
 def _stem_length(paths: np.ndarray, first_slot: int) -> int:
@@ -124,6 +157,32 @@ def _split_long(segments: Sequence[Segment]) -> list[Segment]:
             queries = min(segment.queries - done, MAX_QUERIES)
             pieces.append(Segment(segment.path[: cached + done + queries], queries, segment.start + done))
     return pieces
+
+
+def _group_by_path(segments: list[Segment]) -> Iterator[list[Segment]]:
+    """Yields families. One ends where its next segment would be cheaper in a new one."""
+    family: list[Segment] = []
+    queries = keys = 0
+    for segment in sorted(segments, key=lambda segment: segment.path.tobytes()):
+        length = len(segment.path)
+        new_keys = length - (_common_slots(family[-1].path, segment.path) if family else 0)
+        together = _reads(queries + segment.queries, keys + new_keys)
+        apart = _reads(queries, keys) + _reads(segment.queries, length)
+        if family and (together > apart or queries + segment.queries > MAX_QUERIES):
+            yield family
+            family = []
+            queries = keys = 0
+            new_keys = length
+        family.append(segment)
+        queries += segment.queries
+        keys += new_keys
+    if family:
+        yield family
+
+
+def _common_slots(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int((first[:length] == second[:length]).sum())  # paths that have parted never meet again
 
 
 def _group_by_shape(segments: list[Segment], key_bytes: int) -> Iterator[list[Segment]]:
@@ -146,7 +205,8 @@ def _group_by_shape(segments: list[Segment], key_bytes: int) -> Iterator[list[Se
             useful_reads = 0.0
         group.append(segment)
         useful_reads += own_reads
-    yield group
+    if group:
+        yield group
 
 
 def _reads(queries: int, length: int) -> float:
