@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from models import ARCHITECTURES, small_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from verl_plugins.engine.sampling import Batcher, Decoder, Drafter, Request, draw_tokens
+from verl_plugins.engine.sampling import Batcher, Decoder, Drafter, Request, draw_tokens, layout
 
 STOP = frozenset({0, 1, 2})
 
@@ -145,6 +145,23 @@ def test_drafts_and_a_full_cache_change_no_token(architecture, prompts, cache_by
             assert request.token_ids == tokens_alone(model, make_request(request.prompt, seed, **params))
             assert_plain_log_probs(model, request, tolerance=1e-3)
         prompts = [request.prompt + request.token_ids + [7] for request in requests]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_long_paths_that_attend_together_give_the_log_probs_of_a_plain_forward_pass(architecture, monkeypatch):
+    """As with the turns of logged conversations, one prompt is the start of the next."""
+    model = small_model(architecture)
+    decoder = Decoder(model)
+    decoder.drafter = Drafter()
+    monkeypatch.setattr(layout, "LONG_PATH_BYTES", 6 * decoder.cache.layer_bytes)
+    monkeypatch.setattr(layout, "MAX_QUERIES", 7)
+    rng = random.Random(0)
+    conversations = [[3, 4, 3, *rng.choices(range(3, 6), k=17)] for _ in range(2)]
+    prompts = [conversation[:length] for conversation in conversations for length in (2, 9, 20)]
+    requests = [make_request(prompt, seed, max_tokens=8) for prompt in prompts for seed in range(3)]
+    decoder.decode(requests)
+    for request in requests:
+        assert_plain_log_probs(model, request, tolerance=1e-3)
 
 
 def test_a_turn_that_was_seen_before_takes_few_passes(model):
