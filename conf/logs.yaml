@@ -9,6 +9,9 @@ ballast:
     target: verl_plugins.from_logs.turns:make_domain
     options: {max_chars: 60000}  # a turn that comes later in its conversation is left out
   episode: {max_turns: 1, max_turn_tokens: 1024}
+  router:
+    # Draw calls as often as messages. Messages are commoner and train more often, so a policy would drift to talking.
+    explore: 1.0
 
 data: {max_prompt_length: 28672, max_response_length: 2048}
 

@@ -20,7 +20,7 @@ RECIPE = "logs_cpu"
 NO_TOOL_LIST = "ballast.episode.tools_in=nowhere"
 
 # Late turns cost several times as much as early ones. SFT and the test keep the recipe's limit.
-EARLY_TURNS = "ballast.domain.options.max_chars=10000"
+EARLY_TURNS = "ballast.domain.options.max_chars=8000"
 
 
 class Study:
