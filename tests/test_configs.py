@@ -105,8 +105,9 @@ def test_a_bad_setting_is_refused_with_its_cause(override, cause):
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "tau_retail_cpu"])  # that one cannot learn
 def test_every_recipe_runs_the_librarys_method(recipe):
-    own_order = ["ballast.router.sampler=null"] if recipe == "logs_cpu" else []  # it draws by conversation, for speed
-    settings, defaults = load_recipe(recipe, own_order).settings, Settings()
+    settings, defaults = load_recipe(recipe).settings, Settings()
+    if recipe.startswith("logs"):  # calls are drawn as often as messages
+        defaults = Settings.parse({"router": {"explore": 1.0}})
     tuned = ("router", "kl") if recipe == "aftersales_cpu" else ()  # the demo; `aftersales_tiny` has the defaults
     assert settings.router.trained_rollouts is None
     for section in {"router", "advantage", "kl", "ratio", "tis"}.difference(tuned):

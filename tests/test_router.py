@@ -1,6 +1,5 @@
 """The router over many steps, on simulated rewards."""
 
-import itertools
 import math
 import sys
 import tempfile
@@ -362,16 +361,3 @@ def test_difficulty_pools_weigh_a_task_by_its_latest_mean_reward(mean, weight):
     pools = DifficultyPools()
     pools.observe(Task("a", "kind"), Group([mean, mean]))
     assert pools.state_dict()["weights"] == {"a": weight}
-
-
-def test_a_conversations_turns_are_drawn_together_and_once_a_round_across_a_resume(tmp_path):
-    catalog = [Task(f"logs/{chat}/{turn}", "message") for chat in range(6) for turn in range(chat + 1)]
-    router = {"sampler": {"_target_": "verl_plugins.routing.samplers.ByConversation"}}
-    run = Run(tmp_path / "a", catalog, by_kind, router=router).advance(6)
-    state = Run(tmp_path / "b", catalog, by_kind, router=router).advance(2).saved()
-    Run(tmp_path / "b", catalog, by_kind, step=2, saved=state, router=router).advance(4)
-    assert (tmp_path / "b/groups.jsonl").read_text() == (tmp_path / "a/groups.jsonl").read_text()
-    first_round = [draw.task for _, _, draw, _ in run.history][: len(catalog)]
-    assert sorted(first_round) == list(range(len(catalog))) != first_round
-    chats = [catalog[position].id.split("/")[1] for position in first_round]
-    assert len(list(itertools.groupby(chats))) == 6

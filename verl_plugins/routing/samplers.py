@@ -1,7 +1,6 @@
 """Task samplers, which can take the place of the router's own choice of tasks."""
 
 import itertools
-import random
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -36,43 +35,6 @@ class InOrder:
 
     def observe(self, task: Task, group: Group) -> None:
         """The order does not depend on rewards."""
-
-
-class ByConversation:
-    """Goes through logged conversations in a shuffled order, and draws all the turns of one before the next.
-
-    A step's prompts then share most of their tokens, which are computed once.
-    """
-
-    def __init__(self, seed: int = 0) -> None:
-        self._seed = seed
-        self._order: list[int] = []
-        self._drawn = 0
-
-    def draw(self, tasks: Catalog, count: int) -> list[Draw]:
-        if not self._order:
-            self._order = self._shuffled(tasks)
-        numbers = range(self._drawn, self._drawn + min(count, len(tasks)))
-        self._drawn = numbers.stop
-        return [Draw(self._order[number % len(tasks)]) for number in numbers]
-
-    def observe(self, task: Task, group: Group) -> None:
-        """The order does not depend on rewards."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"drawn": self._drawn}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drawn = state["drawn"]
-
-    def _shuffled(self, tasks: Catalog) -> list[int]:
-        turns: dict[str, list[int]] = {}
-        for position, name in enumerate(tasks.ids):
-            conversation, _, _ = name.rpartition("/")
-            turns.setdefault(conversation, []).append(position)
-        conversations = list(turns.values())
-        random.Random(self._seed).shuffle(conversations)
-        return list(itertools.chain.from_iterable(conversations))
 
 
 class DifficultyPools:
