@@ -69,9 +69,13 @@ class _Family:
             places.append(segment.start + np.arange(segment.queries))
             query_depths.append(own_depths)
             hidden.append(mask)
-        arrays = (slots, np.concatenate(hidden), key_depths, np.concatenate(query_depths))
-        self._block = Block(*(torch.from_numpy(array).to(device) for array in arrays))
-        self.output_places = torch.from_numpy(np.concatenate(places)).to(device)
+        self.output_places = torch.as_tensor(np.concatenate(places), device=device)
+        self._block = Block(
+            keys=torch.as_tensor(slots, device=device),
+            hidden=torch.as_tensor(np.concatenate(hidden), device=device),
+            key_depths=torch.as_tensor(key_depths, device=device),
+            query_depths=torch.as_tensor(np.concatenate(query_depths), device=device),
+        )
 
     def attend(self, query: Tensor, stored: Tensor, layer: Layer) -> Tensor:
         """Returns the outputs for `output_places`."""
