@@ -1,33 +1,34 @@
-"""Ballast beside what its users would use instead: compute and time to a level of shadow success, on one task.
+"""Ballast beside what its users would use instead: generated tokens and time to a level of shadow success.
 
 Finished runs are not repeated, and an interrupted one resumes. Further arguments are overrides for every arm.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from harness import experiment
-from harness.experiment import Point
+from harness.experiment import Budget, Point
 
 
 class Task(NamedTuple):
     recipe: str
-    budget: int  # of compute
-    target: float  # the median of the best baseline's final success, rounded down
+    tokens: int  # that a run may generate
+    target: float  # a success that the best baseline reaches, short of its plateau
     rates: dict[str, float]  # from --search; an arm that is not listed has Ballast's
     every: int = 4  # steps between evaluations, for the arms that train on part of a group
 
 
 BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 1_500_000, 0.728, {"ballast": 3e-4, "grpo": 1e-4}),
-    "babyai": Task("babyai_cpu", 1_500_000, 0.57, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
+    "aftersales": Task("aftersales_tiny", 700_000, 0.728, {"ballast": 3e-4, "grpo": 1e-4}),
+    "babyai": Task("babyai_cpu", 200_000, 0.57, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
     # Held out: choose no default on it.
-    "reasoning": Task("reasoning_cpu", 1_500_000, 0.334, {"ballast": 1e-4, "grpo": 3e-4}, every=16),
+    "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": 1e-4, "grpo": 3e-4}, every=16),
 }
 DEFAULT_ARMS = ("ballast", *BASELINES)
 ABLATIONS = {
@@ -58,9 +59,9 @@ def summary(arm: str, seed: int, rate: float, points: list[Point], target: float
     return {
         "arm": arm,
         "seed": seed,
-        "compute_to_target": reached and reached.compute,
         "tokens_to_target": reached and reached.tokens,
         "seconds_to_target": reached and round(reached.seconds),
+        "compute_to_target": reached and reached.compute,
         "compute": last.compute,
         "tokens": last.tokens,
         "seconds": round(last.seconds),
@@ -69,7 +70,14 @@ def summary(arm: str, seed: int, rate: float, points: list[Point], target: float
         "steps": last.step,
         "lr": rate,
         "curve": [[point.compute, round(point.seconds), round(point.success, 4)] for point in points],
+        "curve_tokens": [point.tokens for point in points],
     }
+
+
+def budget_of(task: Task, args: argparse.Namespace) -> Budget:
+    if args.tokens or args.budget:
+        return Budget(args.steps, args.tokens or math.inf, args.budget or math.inf)
+    return Budget(args.steps, task.tokens * (SEARCH_SHARE if args.search else 1))
 
 
 def start_policy(task: Task, out: Path) -> list[str]:
@@ -90,7 +98,8 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[1, 2, 3])
     parser.add_argument("--search", action="store_true", help="try the learning rates on one short seed instead")
     parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
-    parser.add_argument("--budget", type=int, help="a run stops at this much compute; default: the task's")
+    parser.add_argument("--tokens", type=int, help="a run stops at this many generated tokens; default: the task's")
+    parser.add_argument("--budget", type=int, help="or at this much compute, in place of the task's tokens")
     parser.add_argument("--steps", type=int, default=MAX_STEPS, help="or after this many steps")
     parser.add_argument("--out", type=Path, default=Path("runs/compare"))
     parser.add_argument("--json", action="store_true")
@@ -104,7 +113,6 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     args, extra = parse()
     task, out = TASKS[args.task], args.out / args.task
-    budget = args.budget or task.budget * (SEARCH_SHARE if args.search else 1)
     if args.search:
         runs = [(arm, SEARCH_SEED, rate) for arm in args.arms for rate in SEARCHED_RATES]
     else:
@@ -114,13 +122,11 @@ def main() -> None:
         folder = out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
         overrides = [*ARMS[arm], f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}", *common]
         every = task.every if arm in ON_PART_OF_A_GROUP else EVERY_ON_WHOLE_GROUPS
-        points = experiment.run(
-            folder, overrides, args.steps, min(every, args.steps), budget, float("inf"), task.recipe
-        )
+        points = experiment.run(folder, overrides, budget_of(task, args), min(every, args.steps), task.recipe)
         if not points:
-            raise SystemExit(f"{arm} spent a budget of {budget:,.0f} before its first evaluation: raise --budget")
+            raise SystemExit(f"{arm} spent its budget before its first evaluation: raise --tokens or --budget")
         line = {"task": args.task, **summary(arm, seed, rate, points, args.target or task.target)}
-        brief = "  ".join(f"{name}={value}" for name, value in line.items() if name != "curve")
+        brief = "  ".join(f"{name}={value}" for name, value in line.items() if not name.startswith("curve"))
         print(json.dumps(line) if args.json else brief, flush=True)
 
 

@@ -6,7 +6,7 @@ import pytest
 from compare import summary
 
 from harness import experiment
-from harness.experiment import Point
+from harness.experiment import Budget, Point
 
 
 def test_a_run_that_misses_the_target_has_no_cost_to_it():
@@ -27,10 +27,14 @@ def test_compute_counts_every_pass_that_ran():
 @pytest.mark.training
 def test_a_baseline_is_metered_and_the_pools_learn_from_its_rewards(tmp_path):
     overrides = ("+baseline=pools", "ballast.tickets.train=400", "actor_rollout_ref.rollout.n=4")
-    (point,) = experiment.run(tmp_path, overrides, steps=2, every=2, budget=1e9, target=2)
+    (point,) = experiment.run(tmp_path, overrides, Budget(steps=2), every=2)
     steps = [experiment.logged_steps(tmp_path)[step] for step in (1, 2)]
     assert 0.1 < point.success < 0.4 and point.compute > 5 * point.tokens > 0
     assert 2 * 64 * 5 < point.tokens < sum(64 * step["response_length/mean"] for step in steps)
     assert all(step["ballast/rollouts"] == 64 and "ballast/tis/mean" not in step for step in steps)
     (pools,) = json.loads((tmp_path / "global_step_2/ballast/state.json").read_text())["parts"].values()
     assert 0 < list(pools["weights"].values()).count(0.2) <= 32
+
+    assert experiment.run(tmp_path, overrides, Budget(steps=50, tokens=point.tokens), every=2) == [point]
+    assert experiment.run(tmp_path, overrides, Budget(steps=50, tokens=point.tokens - 1), every=2) == []
+    assert max(experiment.logged_steps(tmp_path)) < 50

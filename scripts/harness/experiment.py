@@ -1,6 +1,7 @@
 """One metered training run of an experiment. Ballast's trainer and verl's own are measured by the same means."""
 
 import json
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,6 +43,18 @@ class Point:
     kinds: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Budget:
+    """A run stops at whichever of these it reaches first."""
+
+    steps: int
+    tokens: float = math.inf  # generated, in discarded episodes too
+    compute: float = math.inf
+
+    def covers(self, point: Point) -> bool:
+        return point.step <= self.steps and point.tokens <= self.tokens and point.compute <= self.compute
+
+
 def compute_of(step: Mapping[str, float], rows: int, epochs: int) -> float:
     """Every token of every episode counts, shared or not: once when sampled, once a scoring pass, thrice an update."""
     if "ballast/episode_tokens" in step:
@@ -55,15 +68,9 @@ def compute_of(step: Mapping[str, float], rows: int, epochs: int) -> float:
 
 
 def run(
-    folder: Path,
-    overrides: Iterable[str],
-    steps: int,
-    every: int,
-    budget: float,
-    target: float,
-    recipe: str = "aftersales_cpu",
+    folder: Path, overrides: Iterable[str], budget: Budget, every: int, recipe: str = "aftersales_cpu"
 ) -> list[Point]:
-    """Trains until an evaluation reaches the target, or the compute is spent. An interrupted run resumes."""
+    """Trains until the budget is spent, and returns the evaluations within it. An interrupted run resumes."""
     folder = folder.absolute()
     task = AFTERSALES if recipe.startswith("aftersales") else ()
     plan = [*COMMON, *task, f"ballast.shadow.every={every}", *overrides]
@@ -76,15 +83,17 @@ def run(
         raise SystemExit(f"{folder} was run with other settings: remove it, or set --out")
     write_whole(folder / RESULT, [json.dumps(record)])
 
-    def is_last(point: Point) -> bool:
-        return point.success >= target or point.step >= steps
-
     def has_ended() -> bool:
-        spent = sum(compute_of(step, rows, record["epochs"]) for step in logged_steps(folder).values())
-        return spent >= budget or any(map(is_last, curve(folder))) or (folder / ENDING).exists()
+        steps = logged_steps(folder)
+        compute = sum(compute_of(step, rows, record["epochs"]) for step in steps.values())
+        generated = generated_tokens(folder)
+        tokens = sum(generated.get(step, 0) for step in steps)
+        took_every_step = any(point.step >= budget.steps for point in curve(folder))
+        return tokens >= budget.tokens or compute >= budget.compute or took_every_step or (folder / ENDING).exists()
 
     if not has_ended():
-        length = max(steps, composed.config.trainer.total_training_steps)  # a shorter run is the start of a whole one
+        # A shorter run is the start of a whole one.
+        length = max(budget.steps, composed.config.trainer.total_training_steps)
         plan += [f"trainer.total_training_steps={length}", f"trainer.save_freq={every}"]
         plan += [f"ballast.cpu.meter={folder / METER}", f"trainer.validation_data_dir={folder / DUMPS}"]
         plan += [] if composed.settings.enable else QUICK_POLL
@@ -95,8 +104,7 @@ def run(
             time.sleep(1)  # for the checkpoint's commit
     if not has_ended():
         raise SystemExit(f"the run failed: see {folder / LOG}")
-    points = [point for point in curve(folder) if point.compute <= budget]
-    return points[: next((number for number, point in enumerate(points, 1) if is_last(point)), None)]
+    return list(filter(budget.covers, curve(folder)))
 
 
 def logged_steps(folder: Path) -> dict[int, dict[str, float]]:
@@ -105,9 +113,13 @@ def logged_steps(folder: Path) -> dict[int, dict[str, float]]:
     return {row["step"]: row["data"] for row in rows if row["step"]}
 
 
+def generated_tokens(folder: Path) -> dict[int, int]:
+    return {row["step"]: row["generated"] for row in read_log(folder / METER) if row["generated"]}
+
+
 def curve(folder: Path) -> Iterator[Point]:
     record = json.loads((folder / RESULT).read_text())
-    metered = {row["step"]: row["generated"] for row in read_log(folder / METER) if row["generated"]}
+    metered = generated_tokens(folder)
     compute, tokens, seconds = 0.0, 0, 0.0
     for step, data in sorted(logged_steps(folder).items()):
         compute += compute_of(data, record["rows"], record["epochs"])
