@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 ballast:
-  deterministic: true  # a step's rollouts are then one batch, which is also faster
+  deterministic: true  # a step's rollouts are then one batch
   domain:
     options: {max_chars: 16000}  # with the tools and a turn, this fits the model's 8,192 tokens
   episode: {max_turn_tokens: 256}
