@@ -161,7 +161,7 @@ def test_long_paths_that_attend_together_give_the_log_probs_of_a_plain_forward_p
     requests = [make_request(prompt, seed, max_tokens=8) for prompt in prompts for seed in range(3)]
     decoder.decode(requests)
     for request in requests:
-        assert_plain_log_probs(model, request, tolerance=1e-3)
+        assert_plain_log_probs(model, request)
 
 
 def test_a_turn_that_was_seen_before_takes_few_passes(model):
