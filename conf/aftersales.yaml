@@ -8,6 +8,5 @@ ballast:
     target: verl_plugins.recipes.aftersales:DOMAIN
     wording: natural
     disabled_tools: [book_repair]
-  rollout: {end_doomed: true}
 
 trainer: {experiment_name: aftersales}

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 ballast:
-  rollout: {share_turns: true, end_doomed: true, max_wasted_calls: 2}
+  rollout: {share_turns: true, max_wasted_calls: 2}
   router:
     # Ranking a long order's failures teaches the safest way to fail, and the kind then never succeeds.
     needs_success: always
@@ -17,6 +17,7 @@ ballast:
     budget: 2.5
     min_fill: 0.3
     shrink_short: true
+    reuse_steps: 0  # with shared turns, sampling is the smaller part of a step
   kl:
     # The pull to the start policy keeps rare branches alive.
     min_beta: ${ballast_floor:0.02,${ballast.kl.beta}}

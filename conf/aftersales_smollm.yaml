@@ -15,7 +15,7 @@ ballast:
     shadow: 32
     test: 352  # 308 of those kinds
   episode: {max_turn_tokens: 128}
-  rollout: {end_doomed: true, max_wasted_calls: 3}
+  rollout: {max_wasted_calls: 3}
   sft:
     flawed: true
     tickets: 1680

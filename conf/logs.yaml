@@ -12,6 +12,7 @@ ballast:
   router:
     # Draw calls as often as messages. Messages are commoner and train more often, so a policy would drift to talking.
     explore: 1.0
+    reuse_steps: 0  # a turn is short beside its conversation, so training on it costs more than sampling it
 
 data: {max_prompt_length: 28672, max_response_length: 2048}
 

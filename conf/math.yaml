@@ -6,6 +6,9 @@ defaults:
   - backend: gpu
   - _self_
 
+ballast:
+  router: {reuse_steps: 0}  # over thousands of tokens, a reused answer's importance weight falls to nothing
+
 data: {train_batch_size: 256, max_prompt_length: 1024, max_response_length: 4096}
 
 actor_rollout_ref:

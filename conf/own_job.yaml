@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 ballast:
+  router: {reuse_steps: 0}  # the job has chosen how many updates a batch gets
   kl:
     beta: ${ballast_job_kl:}
     adaptive: ${ballast_positive:${.beta}}

@@ -6,6 +6,7 @@ Finished runs are not repeated, and an interrupted one resumes. Further argument
 import argparse
 import json
 import math
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,25 +14,32 @@ from typing import NamedTuple
 
 from harness import experiment
 from harness.experiment import Budget, Point
+from verl_plugins.trainer.recipe import load_recipe
+
+
+class Tuning(NamedTuple):
+    rate: float
+    passes: int  # over a group in all. An arm that reuses its groups spreads them over its steps
 
 
 class Task(NamedTuple):
     recipe: str
     tokens: int  # that a run may generate
-    target: float  # a success that the best baseline reaches, short of its plateau
-    rates: dict[str, float]  # from --search; an arm that is not listed has Ballast's
-    every: int = 4  # steps between evaluations, for the arms that train on part of a group
+    target: float  # the start policy's success, plus 95% of what the better baseline gains by its plateau
+    tunings: dict[str, Tuning]  # from --search; an arm that is not listed has Ballast's
 
 
 BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 700_000, 0.728, {"ballast": 3e-4, "grpo": 1e-4}),
-    "babyai": Task("babyai_cpu", 200_000, 0.57, {"ballast": 1e-4, **dict.fromkeys(BASELINES, 3e-4)}),
+    "aftersales": Task("aftersales_tiny", 600_000, 0.75, {"ballast": Tuning(3e-4, 6)}),
+    "babyai": Task("babyai_cpu", 200_000, 0.57, {"ballast": Tuning(3e-4, 3)}),
     # Held out: choose no default on it.
-    "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": 1e-4, "grpo": 3e-4}, every=16),
+    "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": Tuning(3e-4, 3)}),
 }
 DEFAULT_ARMS = ("ballast", *BASELINES)
 ABLATIONS = {
+    "no_reuse": ("ballast.router.reuse_steps=0",),
+    "whole_failures": ("ballast.rollout.end_doomed=false",),
     "sampled": ("ballast.router.trained_rollouts=2",),
     "best_rollout": ("ballast.router.trained_rollouts=1", "ballast.router.pick=best"),
     "replay": ("ballast.router.replay_share=0.25",),
@@ -47,13 +55,13 @@ ARMS = {
     **ABLATIONS,
     "reference": ("+variant=reference",),
 }
-ON_PART_OF_A_GROUP = ("sampled", "best_rollout")
-SEARCHED_RATES, SEARCH_SEED, SEARCH_SHARE = (1e-4, 3e-4), 0, 0.5
-EVERY_ON_WHOLE_GROUPS, MAX_STEPS = 2, 1000  # a step on whole groups costs several times the compute
+SEARCHED = (Tuning(3e-4, 3), Tuning(3e-4, 6), Tuning(1e-4, 6))
+SEARCH_SEED, SEARCH_SHARE = 0, 0.125
+EVALUATE_EVERY, MAX_STEPS = 3, 1000
 CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
 
 
-def summary(arm: str, seed: int, rate: float, points: list[Point], target: float) -> dict[str, object]:
+def summary(arm: str, seed: int, tuning: Tuning, points: list[Point], target: float) -> dict[str, object]:
     reached = next((point for point in points if point.success >= target), None)
     last = points[-1]
     return {
@@ -68,7 +76,8 @@ def summary(arm: str, seed: int, rate: float, points: list[Point], target: float
         "final_success": round(last.success, 4),
         "kinds": last.kinds,
         "steps": last.step,
-        "lr": rate,
+        "lr": tuning.rate,
+        "passes": tuning.passes,
         "curve": [[point.compute, round(point.seconds), round(point.success, 4)] for point in points],
         "curve_tokens": [point.tokens for point in points],
     }
@@ -78,6 +87,14 @@ def budget_of(task: Task, args: argparse.Namespace) -> Budget:
     if args.tokens or args.budget:
         return Budget(args.steps, args.tokens or math.inf, args.budget or math.inf)
     return Budget(args.steps, task.tokens * (SEARCH_SHARE if args.search else 1))
+
+
+def tuned(task: Task, overrides: list[str], tuning: Tuning) -> list[str]:
+    """Returns the overrides that give an arm this rate and number of passes."""
+    settings = load_recipe(task.recipe, overrides, with_verl=True).settings
+    steps = 1 + settings.router.reuse_steps if settings.enable else 1
+    actor = "actor_rollout_ref.actor"
+    return [f"{actor}.optim.lr={tuning.rate}", f"{actor}.ppo_epochs={max(tuning.passes // steps, 1)}"]
 
 
 def start_policy(task: Task, out: Path) -> list[str]:
@@ -96,7 +113,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--task", choices=TASKS, default="aftersales")
     parser.add_argument("--arms", type=lambda text: text.split(","), default=DEFAULT_ARMS)
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[1, 2, 3])
-    parser.add_argument("--search", action="store_true", help="try the learning rates on one short seed instead")
+    parser.add_argument("--search", action="store_true", help="try rates and numbers of passes on one short seed instead")
     parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
     parser.add_argument("--tokens", type=int, help="a run stops at this many generated tokens; default: the task's")
     parser.add_argument("--budget", type=int, help="or at this much compute, in place of the task's tokens")
@@ -112,20 +129,21 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
 
 def main() -> None:
     args, extra = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the run under way ends too
     task, out = TASKS[args.task], args.out / args.task
     if args.search:
-        runs = [(arm, SEARCH_SEED, rate) for arm in args.arms for rate in SEARCHED_RATES]
+        runs = [(arm, SEARCH_SEED, tuning) for arm in args.arms for tuning in SEARCHED]
     else:
-        runs = [(arm, seed, task.rates.get(arm, task.rates["ballast"])) for seed in args.seeds for arm in args.arms]
+        own = task.tunings["ballast"]
+        runs = [(arm, seed, task.tunings.get(arm, own)) for seed in args.seeds for arm in args.arms]
     common = [*start_policy(task, out), CONSTANT_RATE, *extra]
-    for arm, seed, rate in runs:
-        folder = out / (f"search/{arm}_{rate}" if args.search else f"{arm}_{seed}")
-        overrides = [*ARMS[arm], f"ballast.seed={seed}", f"actor_rollout_ref.actor.optim.lr={rate}", *common]
-        every = task.every if arm in ON_PART_OF_A_GROUP else EVERY_ON_WHOLE_GROUPS
-        points = experiment.run(folder, overrides, budget_of(task, args), min(every, args.steps), task.recipe)
+    for arm, seed, tuning in runs:
+        folder = out / (f"search/{arm}_{tuning.rate}_{tuning.passes}" if args.search else f"{arm}_{seed}")
+        overrides = [*ARMS[arm], f"ballast.seed={seed}", *tuned(task, [*ARMS[arm], *common], tuning), *common]
+        points = experiment.run(folder, overrides, budget_of(task, args), min(EVALUATE_EVERY, args.steps), task.recipe)
         if not points:
             raise SystemExit(f"{arm} spent its budget before its first evaluation: raise --tokens or --budget")
-        line = {"task": args.task, **summary(arm, seed, rate, points, args.target or task.target)}
+        line = {"task": args.task, **summary(arm, seed, tuning, points, args.target or task.target)}
         brief = "  ".join(f"{name}={value}" for name, value in line.items() if not name.startswith("curve"))
         print(json.dumps(line) if args.json else brief, flush=True)
 

@@ -97,7 +97,7 @@ def targets_for(rewards, *overrides, keys=None, drift=None, weights=None, rubbis
     }
     data["rollout_log_probs"][:, 4] = rubbish or 0.0
     calls = [[(0, 2), (2, 4)]] * rows
-    added, metrics = before_advantages(data, calls, [False] * rows, config, recipe.settings)
+    added, metrics = before_advantages(data, calls, [False] * rows, torch.zeros_like(old), config, recipe.settings)
 
     batch = DataProto.from_dict({**data, **added, "token_level_rewards": data["rm_scores"]})
     batch.non_tensor_batch["uid"] = np.array([key.split("_")[0] for key in keys], dtype=object)

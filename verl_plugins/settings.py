@@ -108,14 +108,17 @@ class EpisodeSettings(StrictModel):
 
 
 class RolloutSettings(StrictModel):
-    """[Cheaper training episodes](method.md#options-that-are-off-by-default). Shadow episodes are played in full."""
+    """[Cheaper training episodes](method.md#cheaper-episodes). Shadow episodes are played in full."""
 
     share_turns: bool = False
     """A group's rollouts generate once the tokens that they would have drawn alike."""
-    end_doomed: bool = False
+    end_doomed: bool = True
     """End an episode at a write that has capped its reward at 0. This needs `verifier=state`."""
     max_wasted_calls: int | None = Field(default=None, ge=1)
     """End an episode after this many failed or repeated calls. Too low a limit prevents recovery."""
+
+
+NO_SAVINGS = RolloutSettings(end_doomed=False)
 
 
 class ScoringSettings(StrictModel):
@@ -261,6 +264,8 @@ class RouterSettings(StrictModel):
     """[A class that draws the tasks](extending.md#a-task-sampler) in the router's place."""
     group_filter: Section | None = None
     """[A class that says which groups train](extending.md#a-group-filter), in place of the routes."""
+    reuse_steps: int = Field(default=2, ge=0)
+    """A group [trains again](method.md#reusing-groups) in this many later steps. With `+plugin`, the default is 0."""
     trained_rollouts: int | None = Field(default=None, ge=1)
     """[Train on only this many](method.md#options-that-are-off-by-default) of a group. With null, all train."""
     pick: Literal["by_advantage", "best"] = "by_advantage"

@@ -9,4 +9,4 @@ ballast:
   plugins: {adaptive_kl: false, tis: false, call_ratio: false}
   kl: {beta: 0.02}
   rollout: {share_turns: false, end_doomed: false, max_wasted_calls: null}
-  router: {min_fill: 1, budget: 4, shrink_short: false, replay_share: 0}
+  router: {min_fill: 1, budget: 4, shrink_short: false, replay_share: 0, reuse_steps: 0}

@@ -59,6 +59,7 @@ def compute_of(step: Mapping[str, float], rows: int, epochs: int) -> float:
     """Every token of every episode counts, shared or not: once when sampled, once a scoring pass, thrice an update."""
     if "ballast/episode_tokens" in step:
         sampled, trained = step["ballast/episode_tokens"], step["ballast/trained_tokens"]
+        trained += step.get("ballast/reused_tokens", 0)
     else:
         sampled = trained = rows * (step["prompt_length/mean"] + step["response_length/mean"])
     passes = (

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from verl_plugins.episodes.episode import TOO_MANY_CALLS, Episode, Message, ParsedCall, Turn, tool_message
 from verl_plugins.errors import Outage
 from verl_plugins.sandbox import Domain, Sandbox, Ticket
-from verl_plugins.settings import EpisodeSettings, RolloutSettings
+from verl_plugins.settings import NO_SAVINGS, EpisodeSettings, RolloutSettings
 from verl_plugins.verifiers import BESIDE_CALL, Attempt
 from verl_plugins.verifiers.guardrails import Guardrail, UnlistedWrite, WriteBefore, WriteOutside
 from verl_plugins.verifiers.talk import has_write_before_any_yes
@@ -36,7 +36,7 @@ class Conversation:
         With a `stage`, it ends as soon as that stage's checks pass or its turns are used up.
         """
         sandbox = Sandbox(self.domain, ticket, self.settings.tool_timeout_s)
-        early_stops = early_stops or RolloutSettings()
+        early_stops = early_stops or NO_SAVINGS
         try:
             async with sandbox:
                 episode.ending = await self._play(episode, sandbox, ticket, take_turn, stage, early_stops)

@@ -31,6 +31,8 @@ def migrate_settings(stored: dict[str, Any]) -> dict[str, Any]:
         router["min_credit"] = 0.0
         if router.get("trained_rollouts"):
             router["pick"] = "best"
+    if router:
+        router.setdefault("reuse_steps", 0)
     return settings
 
 

@@ -37,7 +37,12 @@ for estimator in ESTIMATORS:
 
 
 def before_advantages(
-    data: Fields, calls: Sequence[Ranges], replayed: Sequence[bool], config: DictConfig, settings: Settings
+    data: Fields,
+    calls: Sequence[Ranges],
+    replayed: Sequence[bool],
+    drift: Tensor,
+    config: DictConfig,
+    settings: Settings,
 ) -> tuple[Fields, Metrics]:
     """Returns the fields to add or replace: usable log-probs, call ids, and importance weights that verl lacks."""
     generated = data["response_mask"].bool()
@@ -48,10 +53,12 @@ def before_advantages(
             fields[name] = data[name].masked_fill(~generated, 0.0)
     data = data | fields
 
-    if any(replayed) and "rollout_log_probs" in data:
-        # No engine sampled these. An importance weight would silence just what the policy has forgotten.
+    if (any(replayed) or drift.any()) and "rollout_log_probs" in data:
+        # A reused row's weight answers for its drift, so what is left to correct is the engine's own mismatch.
+        of_engine = data["rollout_log_probs"] + drift
+        # No engine sampled a replayed row. An importance weight would silence just what the policy has forgotten.
         is_replayed = torch.tensor(replayed)[:, None]
-        fields["rollout_log_probs"] = torch.where(is_replayed, data["old_log_probs"], data["rollout_log_probs"])
+        fields["rollout_log_probs"] = torch.where(is_replayed, data["old_log_probs"], of_engine)
         data = data | fields
         metrics |= calculate_debug_metrics(DataProto.from_dict({**data, "responses": data["response_mask"]}))
 

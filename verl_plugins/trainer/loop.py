@@ -33,6 +33,7 @@ from verl_plugins.trainer.config import plain
 from verl_plugins.trainer.dataset import NumberedDataset, TicketDataset, collate_shadow, stock_order
 from verl_plugins.trainer.loss import ActorLoss
 from verl_plugins.trainer.queue import GroupQueue, Waiter
+from verl_plugins.trainer.reuse import RecentRows
 from verl_plugins.trainer.rollout.setup import splitter_for_other_loops
 from verl_plugins.trainer.saving import Saver
 from verl_plugins.trainer.shadow import ShadowEvaluation, assured_success
@@ -139,7 +140,7 @@ class BallastTrainer(VerlStages):
     def _run_step(self) -> Metrics:
         trainer = self.config.trainer
         self.timing_raw: dict[str, float] = {}
-        step = Step(self, self.run, self._buffer, self._splitter)
+        step = Step(self, self.run, self._buffer, self._recent, self._splitter)
         with marked_timer("step", self.timing_raw):
             self.on_step_begin()
             self.start_profiling()
@@ -178,6 +179,7 @@ class BallastTrainer(VerlStages):
         self.timing_raw["monitors"] = self.run.monitoring_seconds
         self._log(metrics | {f"timing_s/{name}": seconds for name, seconds in self.timing_raw.items()})
         if self._saver.pending:
+            self._recent.save(self._saver.pending, self.global_steps)
             self._saver.commit(self.run.state_dict(), assured_success(metrics))
 
     def _log(self, metrics: Metrics) -> None:
@@ -234,6 +236,7 @@ class BallastTrainer(VerlStages):
         self.run.write_settings(Settings.parse(shown_config["ballast"]))
         self._report = ReportRefresher(logs_folder, self.settings.monitors.report_every_s)
         self._buffer: Buffer = self._install_router() if self._routes else WatchedBuffer(self, self.run)
+        self._recent = self._recent_rows()
 
     def _set_up_verl(self, shown_config: dict[str, Any]) -> None:
         """Does what verl's own `fit` does before its first step."""
@@ -265,6 +268,13 @@ class BallastTrainer(VerlStages):
         if checkpoint and self.global_steps:
             state |= migrate_pools(Path(checkpoint), self._catalog.ids, self.settings.seed)
         return state
+
+    def _recent_rows(self) -> RecentRows:
+        router = self.settings.router
+        recent = RecentRows(router.reuse_steps if self._routes and router.routes else 0, self.settings.tis.cap)
+        if self._saver.resumed_state:
+            recent.load(Path(self.config.trainer.resume_from_path))
+        return recent
 
     def _install_router(self) -> RouterBuffer:
         """Puts the router in the place of verl's data loader and replay buffer."""

@@ -1,6 +1,7 @@
 """One training step. verl runs it, and calls Ballast at three stages: the layout, the advantages and the update."""
 
 import math
+import random
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -20,7 +21,8 @@ from verl_plugins.trainer.advantages import LOG_PROBS, Fields, after_advantages,
 from verl_plugins.trainer.buffers import Buffer
 from verl_plugins.trainer.layout import Pass, Row, deal, padded_size
 from verl_plugins.trainer.passes import CRITIC_UPDATE, UPDATE, Options, plan_passes, size_options
-from verl_plugins.trainer.queue import group_of, read_text, read_trained
+from verl_plugins.trainer.queue import group_of, read_text, read_trained, rollout_of
+from verl_plugins.trainer.reuse import RecentRows
 from verl_plugins.trainer.rollout import DRAW_COLUMN, REPLAY_COLUMN, STAGE_COLUMN, TASK_COLUMN
 from verl_plugins.trainer.state import RunState
 from verl_plugins.trainer.verl_internals import Metrics, Stage, VerlStages
@@ -46,13 +48,16 @@ class Step:
     `add_advantages`, and updates the policy with `options`.
     """
 
-    def __init__(self, trainer: VerlStages, run: RunState, buffer: Buffer, splitter: TurnSplitter | None) -> None:
+    def __init__(
+        self, trainer: VerlStages, run: RunState, buffer: Buffer, recent: RecentRows, splitter: TurnSplitter | None
+    ) -> None:
         """`splitter` finds the tool calls of an agent loop that records none."""
         self.options: Options = {UPDATE: {}}
         self.has_tokens = True
         self._trainer = trainer
         self._run = run
         self._buffer = buffer
+        self._recent = recent
         self._splitter = splitter
         self._config = trainer.config
         self._settings = run.settings
@@ -81,6 +86,9 @@ class Step:
         if self._buffer.groups.training:
             with self._run.monitoring():  # now, since rejection sampling rewrites the mask that tells who spoke
                 self._sample_texts = read_text(self._sample_keys(), self._trainer.tokenizer)
+        batch = self._recent.join(batch, self._buffer.groups.trained_rollouts(), self._trainer.global_steps)
+        if self._recent.reused:
+            batch = _in_shuffled_groups(batch, seed=self._trainer.global_steps)
         if self._routes or len(batch) != sampled_rows or self._settings.runs("shared_prefix"):
             self._padded = self._deal(batch, metrics)
         else:
@@ -94,7 +102,9 @@ class Step:
         data = _read(real, ("response_mask", *LOG_PROBS))
         if self._settings.monitors.mask_guard and self._settings.runs("monitors"):
             guard_masks(data, [row.sampled for row in rows])
-        added, found = before_advantages(data, self._calls(real, rows), replayed, self._config, self._settings)
+        drift = self._recent.drift(real.keys, data["old_log_probs"], data["response_mask"])
+        weights = self._with_drift(weights, real, drift)
+        added, found = before_advantages(data, self._calls(real, rows), replayed, drift, self._config, self._settings)
         self._metrics |= found
         fixed_log_probs = {name: added[name] for name in LOG_PROBS if name in added}
         if fixed_log_probs:
@@ -148,7 +158,8 @@ class Step:
             return math.ceil(rows / (group_size * mini_batch)) * mini_batch
         if estimator_of(self._settings.router):
             group_size = self._settings.router.trained_rollouts
-        return len(self._buffer.groups.trained_rollouts()) / group_size
+        reused = {rollout_of(key) for key in self._recent.reused}
+        return (len(self._buffer.groups.trained_rollouts()) + len(reused)) / group_size
 
     def _set_update_options(self, live_rows: int, size: int) -> None:
         actor = self._config.actor_rollout_ref.actor
@@ -162,13 +173,26 @@ class Step:
 
     def _records(self, keys: Sequence[str]) -> tuple[list[TokenRow], list[bool], list[float]]:
         """Returns each row's record, whether it is replayed, and its weight."""
-        known = {}
+        known = {key: (row.record, row.replayed, row.weight) for key, row in self._recent.reused.items()}
         for rollout in self._buffer.groups.trained_rollouts():
             for row in rollout.rows:
                 known[row.key] = (row, rollout.replayed, rollout.weight)
         records = [known.get(key, (TokenRow(key), False, 1.0)) for key in keys]
         rows, replayed, weights = zip(*records, strict=True)
         return list(rows), list(replayed), list(weights)
+
+    def _with_drift(self, weights: list[float], batch: KVBatchMeta, drift: torch.Tensor) -> list[float]:
+        """Multiplies the weights of reused rows by their importance, and measures those rows."""
+        reused = self._recent.reused
+        if not reused:
+            return weights
+        importance = dict(zip(batch.keys, self._recent.weights(batch.keys, drift), strict=True))
+        self._metrics |= {
+            "ballast/reused_groups": len(set(map(group_of, reused))),
+            "ballast/reused_tokens": sum(row.tag["seq_len"] for row in reused.values()),
+            "ballast/reused_weight": sum(importance[key] for key in reused) / len(reused),
+        }
+        return [weight * importance[key] for key, weight in zip(batch.keys, weights, strict=True)]
 
     def _calls(self, batch: KVBatchMeta, rows: list[TokenRow]) -> list[Ranges]:
         """Returns where each row's tool calls are: as Ballast's agent loop recorded, or else as its tokens show."""
@@ -193,6 +217,15 @@ class Step:
 
     def _sample_keys(self) -> list[str]:
         return [rollout.keys[-1] for rollout in self._sample().trained]
+
+
+def _in_shuffled_groups(batch: KVBatchMeta, seed: int) -> KVBatchMeta:
+    """Mixes the groups, so that each mini-batch has fresh and reused ones."""
+    groups = list(dict.fromkeys(map(group_of, batch.keys)))
+    random.Random(seed).shuffle(groups)
+    rank = {group: place for place, group in enumerate(groups)}
+    batch.reorder(sorted(range(len(batch)), key=lambda place: rank[group_of(batch.keys[place])]))
+    return batch
 
 
 def _without_padding(batch: KVBatchMeta) -> KVBatchMeta:

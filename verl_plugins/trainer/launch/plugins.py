@@ -150,12 +150,20 @@ class Router(Plugin):
             changes |= {"ballast.router.replay_share": 0.0, "ballast.advantage.favour_hard": 0.0}
         if algorithm.rollout_correction.bypass_mode:  # a replayed episode has no log-probs from the engine
             changes["ballast.router.replay_share"] = 0.0
+        if not self._can_reuse_groups():
+            changes["ballast.router.reuse_steps"] = 0
         estimator = estimator_of(self.settings.router)
         if estimator and self._needs_whole_groups():
             changes["ballast.router.trained_rollouts"] = None
         elif estimator:
             changes["algorithm.adv_estimator"] = estimator
         return changes
+
+    def _can_reuse_groups(self) -> bool:
+        """Their weights need the trainer's own log-probs, and an asynchronous job has chosen how stale it may get."""
+        algorithm = self.config.algorithm
+        is_sync = self.config.trainer.v1.trainer_mode == "sync"
+        return is_sync and algorithm.adv_estimator == "grpo" and not algorithm.rollout_correction.bypass_mode
 
     def _needs_whole_groups(self) -> bool:
         """The job has chosen advantages that the router cannot work out, or has no rollouts to spare."""

@@ -15,7 +15,7 @@ from verl_plugins.trainer.config import PACKAGE
 METHOD = {
     "router": (
         *("trained_rollouts", "pick", "replay_share", "min_credit", "needs_success", "unlock_rate"),
-        *("failure_weight", "priority_exponent", "explore", "budget", "min_fill", "shrink_short"),
+        *("failure_weight", "priority_exponent", "explore", "budget", "min_fill", "shrink_short", "reuse_steps"),
     ),
     "advantage": ("favour_hard",),
     "kl": ("min_beta",),

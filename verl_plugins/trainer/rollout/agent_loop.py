@@ -21,7 +21,7 @@ from verl_plugins.episodes import Episode, SharedTurns
 from verl_plugins.errors import Outage
 from verl_plugins.reward import ROW_MARKS, attempt_to_json
 from verl_plugins.sandbox import Ticket
-from verl_plugins.settings import RolloutSettings
+from verl_plugins.settings import NO_SAVINGS
 from verl_plugins.trainer.rollout import AGENT_NAME, DRAW_COLUMN, EPISODE_FIELD, REPLAY_COLUMN, STAGE_COLUMN, WHOLE_TASK
 from verl_plugins.trainer.rollout.requests import TurnSource
 from verl_plugins.trainer.rollout.setup import WorkerSetup
@@ -55,7 +55,7 @@ class EpisodeLoop(AgentLoopBase):
         started = time.perf_counter()
         ticket = Ticket.model_validate_json(row["reward_model"]["ground_truth"])
         stage = int(row.get(STAGE_COLUMN, WHOLE_TASK))
-        savings = RolloutSettings() if _is_shadow(row) else self._setup.savings
+        savings = NO_SAVINGS if _is_shadow(row) else self._setup.savings
         turns = self._turn_source(sampling_params, row, ticket.id, savings.share_turns)
         episode, attempt = await self._setup.runner.run(
             ticket, turns.generate, None if stage == WHOLE_TASK else stage, savings

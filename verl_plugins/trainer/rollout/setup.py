@@ -8,7 +8,7 @@ from verl_plugins.episodes import BUILT_IN_FORMATS, ChatTokenizer, EpisodeRunner
 from verl_plugins.episodes.formats import AUTO, RECIPE_FORMATS
 from verl_plugins.loading import load_domain, load_verifier
 from verl_plugins.reward import REWARD_FUNCTION, STATE_VERIFIER
-from verl_plugins.settings import RolloutSettings, Settings
+from verl_plugins.settings import NO_SAVINGS, RolloutSettings, Settings
 from verl_plugins.trainer.config import has_own_manager, plain
 from verl_plugins.verifiers import GuardedVerifier
 
@@ -40,7 +40,7 @@ def build_runner(
 def usable_savings(config: DictConfig, settings: Settings) -> RolloutSettings:
     """Returns those of the `ballast.rollout` options that are sound with the job's engine and verifier."""
     if not settings.enable or not settings.runs("router"):
-        return RolloutSettings()
+        return NO_SAVINGS
     asked = settings.rollout
     return RolloutSettings(
         share_turns=asked.share_turns and _can_share_turns(config.actor_rollout_ref.rollout),
