@@ -72,6 +72,9 @@ BALLAST_METRICS = {
     "episode_tokens, trained_tokens, trained_calls": (
         "All tokens of the step's episodes, those of the trained ones, and their tool calls."
     ),
+    "reused_groups, reused_tokens, reused_weight": (
+        "The groups of earlier steps that trained again, all their tokens, and their mean importance weight."
+    ),
     "bad_calls, truncated_results, cut_thoughts": (
         "The malformed or unknown calls, and the tool results and thinking blocks that were cut."
     ),

@@ -107,7 +107,9 @@ def test_a_bad_setting_is_refused_with_its_cause(override, cause):
 def test_every_recipe_runs_the_librarys_method(recipe):
     settings, defaults = load_recipe(recipe).settings, Settings()
     if recipe.startswith("logs"):  # calls are drawn as often as messages
-        defaults = Settings.parse({"router": {"explore": 1.0}})
+        defaults = Settings.parse({"router": {"explore": 1.0, "reuse_steps": 0}})
+    if recipe.startswith("math"):  # the reasons are in the recipes
+        defaults = Settings.parse({"router": {"reuse_steps": 0}})
     tuned = ("router", "kl") if recipe == "aftersales_cpu" else ()  # the demo; `aftersales_tiny` has the defaults
     assert settings.router.trained_rollouts is None
     for section in {"router", "advantage", "kl", "ratio", "tis"}.difference(tuned):

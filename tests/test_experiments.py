@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from compare import summary
+from compare import ARMS, TASKS, Tuning, summary, tuned
 
 from harness import experiment
 from harness.experiment import Budget, Point
@@ -11,7 +11,7 @@ from harness.experiment import Budget, Point
 
 def test_a_run_that_misses_the_target_has_no_cost_to_it():
     points = [Point(10, 1000, 100, 3.0, 0.5, {}), Point(20, 3000, 300, 7.0, 0.8, {})]
-    missed, met = (summary("grpo", 1, 1e-4, points, target) for target in (0.85, 0.5))
+    missed, met = (summary("grpo", 1, Tuning(1e-4, 3), points, target) for target in (0.85, 0.5))
     assert (missed["tokens_to_target"], missed["seconds_to_target"], missed["tokens"]) == (None, None, 300)
     assert (met["tokens_to_target"], met["seconds_to_target"], met["final_success"]) == (100, 3, 0.8)
     assert (missed["compute_to_target"], met["compute_to_target"], met["compute"]) == (None, 1000, 3000)
@@ -22,6 +22,12 @@ def test_compute_counts_every_pass_that_ran():
     assert experiment.compute_of(stock, rows=10, epochs=2) == 100 * (1 + 1 + 2 * 3)
     routed = stock | {"ballast/episode_tokens": 300, "ballast/trained_tokens": 50, "timing_s/ref": 1}
     assert experiment.compute_of(routed, rows=10, epochs=1) == 300 + 50 * (2 + 3)
+    assert experiment.compute_of(routed | {"ballast/reused_tokens": 20}, rows=10, epochs=1) == 300 + 70 * (2 + 3)
+
+
+@pytest.mark.parametrize(("arm", "epochs"), [("ballast", 2), ("no_reuse", 6), ("dapo", 6), ("grpo", 6)])
+def test_every_arm_gives_a_group_the_same_number_of_passes(arm, epochs):
+    assert f"actor_rollout_ref.actor.ppo_epochs={epochs}" in tuned(TASKS["aftersales"], ARMS[arm], Tuning(1e-4, 6))
 
 
 @pytest.mark.training

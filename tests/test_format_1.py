@@ -144,6 +144,8 @@ def test_a_run_that_began_on_the_best_rollout_resumes_on_it_unless_told_otherwis
     after = {key: change[1] for key, change in json.loads(capsys.readouterr().out)["changed"].items()}
     assert after.get("algorithm.adv_estimator", "grpo") == estimator
     assert after.get("ballast.router.replay_share", 0) == replay_share
+    is_new_run = overrides in (["trainer.resume_mode=disable"], ["trainer.default_local_dir=other"])
+    assert after.get("ballast.router.reuse_steps", 2) == (2 if is_new_run else 0)
 
 
 def test_a_resumed_run_does_not_take_on_a_recipes_new_settings(stored, capsys):

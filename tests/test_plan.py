@@ -152,6 +152,25 @@ def test_whole_groups_train_with_verls_grpo_by_default(job):
     assert (config.algorithm.adv_estimator, router.trained_rollouts, router.replay_share) == ("grpo", None, 0)
 
 
+@pytest.mark.parametrize(
+    ("override", "steps"),
+    [
+        ("+variant=dr_grpo", 2),
+        ("+baseline=ppo", 0),
+        ("+baseline=dapo", 0),
+        ("trainer.v1.trainer_mode=colocate_async", 0),
+        ("algorithm.rollout_correction.bypass_mode=true", 0),
+    ],
+)
+def test_a_recipe_reuses_groups_only_where_their_weights_are_sound(override, steps):
+    assert prepared(override, config_name="aftersales").ballast.router.reuse_steps == steps
+
+
+def test_a_users_own_job_reuses_groups_only_if_asked():
+    assert prepared(*GRPO, "+plugin=ballast").ballast.router.reuse_steps == 0
+    assert prepared(*GRPO, "+plugin=ballast", "ballast.router.reuse_steps=1").ballast.router.reuse_steps == 1
+
+
 def test_naming_the_plugins_one_by_one_gives_the_same_job():
     named = prepared(*GRPO, "+plugin=[monitors,router,adaptive_kl,tis,call_ratio]")
     every = flat(OmegaConf.to_container(prepared(*GRPO, "+plugin=ballast")))

@@ -20,13 +20,14 @@ def test_the_step_repeats_a_whole_group_run_that_commit_5afcf91_made_with_its_ow
         assert {name: step[name] for name in expected} == pytest.approx(expected, rel=0.01, abs=1e-4)
 
 
-@pytest.mark.parametrize("choice", [(), ("ballast.router.trained_rollouts=2",)], ids=["defaults", "sampled"])
+@pytest.mark.parametrize("choice", ["reuse_steps=0", "reuse_steps=2", "trained_rollouts=2"])
 def test_success_rises_though_the_judge_pays_most_for_some_wrong_answers(tmp_path, choice):
-    run = Launch(tmp_path, *NOISY_JOB, "+plugin=ballast", *choice, "trainer.total_training_steps=20")
+    run = Launch(tmp_path, *NOISY_JOB, "+plugin=ballast", f"ballast.router.{choice}", "trainer.total_training_steps=20")
     before, after = (run.lines[place]["data"]["val-core/carry/acc/mean@1"] for place in (0, -1))
     assert after > before + 0.1
     assert all(step["critic/advantages/min"] < 0 < step["critic/advantages/max"] for step in run.steps)
-    assert ('"grpo" -> "grpo_sampled"' in run.output) == bool(choice)
+    assert ('"grpo" -> "grpo_sampled"' in run.output) == (choice == "trained_rollouts=2")
+    assert ("ballast/reused_groups" in run.steps[-1]) == (choice == "reuse_steps=2")
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,7 @@ REPEATABLE = (
     "ballast.kl.target=0.002",
     "ballast.rollout.end_doomed=false",  # as with a user's own verifier, which the cluster's job has
     "ballast.router.first_interval=2",
+    "ballast.router.reuse_steps=2",
     "ballast.shadow.every=4",
     "trainer.save_freq=2",
     "trainer.total_training_steps=6",

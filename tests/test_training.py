@@ -184,6 +184,7 @@ def test_stored_successes_are_replayed_and_only_the_best_of_a_group_trains(tmp_p
         *SMALL,
         *FEW_TICKETS,
         *("ballast.router.replay_share=1", "ballast.router.trained_rollouts=1", "ballast.router.pick=best"),
+        "ballast.router.reuse_steps=0",
         "trainer.val_before_train=false",
         "data.train_batch_size=24",
         "trainer.total_training_steps=3",
