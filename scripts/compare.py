@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
 BASELINES = ("grpo", "dapo", "pools")
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 600_000, 0.75, {"ballast": Tuning(3e-4, 6)}),
+    "aftersales": Task("aftersales_tiny", 600_000, 0.75, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
     "babyai": Task("babyai_cpu", 200_000, 0.57, {"ballast": Tuning(3e-4, 3)}),
     # Held out: choose no default on it.
     "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": Tuning(3e-4, 3)}),
@@ -113,7 +113,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--task", choices=TASKS, default="aftersales")
     parser.add_argument("--arms", type=lambda text: text.split(","), default=DEFAULT_ARMS)
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], default=[1, 2, 3])
-    parser.add_argument("--search", action="store_true", help="try rates and numbers of passes on one short seed instead")
+    parser.add_argument("--search", action="store_true", help="try rates and passes on one short seed instead")
     parser.add_argument("--target", type=float, help="the success whose cost is reported; default: the task's")
     parser.add_argument("--tokens", type=int, help="a run stops at this many generated tokens; default: the task's")
     parser.add_argument("--budget", type=int, help="or at this much compute, in place of the task's tokens")

@@ -67,6 +67,10 @@ def test_a_checkpoint_holds_the_rows_that_will_train_again(tmp_path):
     resumed.load(tmp_path)
     assert resumed.drift(["a_0_0"], torch.tensor([[-1.5, -1.0]]), mask).tolist() == [[-0.5, 1.0]]
 
+    rescored = RecentRows(2, 2.0, scoring="another verifier")
+    rescored.load(tmp_path)
+    assert not rescored._kept
+
 
 @pytest.mark.parametrize("kept_bytes", [0, 10, 500, -1])
 def test_a_damaged_file_is_named(tmp_path, kept_bytes):
@@ -92,3 +96,9 @@ def test_a_group_trains_in_three_steps_and_its_drift_is_not_taken_for_a_stale_en
         assert step["ballast/queued_rows"] <= step["ballast/rollouts"] + step["ballast/rollouts"] / 4
     # Of four rollouts, GRPO's own advantages are at most 1.5.
     assert max(step["critic/advantages/max"] for step in run.steps[1:]) > 1.501
+
+    fewer_tickets = ("ballast.tickets.train=399", "trainer.total_training_steps=6")
+    resumed = Launch(tmp_path, "aftersales_tiny", *SMALL, *FEW_TICKETS, *brief, STOCK_WORKER, *fewer_tickets)
+    fifth, sixth = resumed.steps[4:]
+    assert (resumed.run / "global_step_4" / FILE).exists() and "ballast/reused_groups" not in fifth
+    assert sixth["ballast/reused_groups"] == fifth["ballast/trained_groups"]

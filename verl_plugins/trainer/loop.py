@@ -39,7 +39,7 @@ from verl_plugins.trainer.saving import Saver
 from verl_plugins.trainer.shadow import ShadowEvaluation, assured_success
 from verl_plugins.trainer.state import RunState
 from verl_plugins.trainer.step import Step
-from verl_plugins.trainer.tasks import catalog_of, fingerprint, refuse_overlap
+from verl_plugins.trainer.tasks import catalog_of, fingerprint, refuse_overlap, scoring_fingerprint
 from verl_plugins.trainer.verl_internals import Metrics, VerlStages
 from verl_plugins.trainer.watchdog import Watchdog, actors_of, queue_actors
 
@@ -236,7 +236,7 @@ class BallastTrainer(VerlStages):
         self.run.write_settings(Settings.parse(shown_config["ballast"]))
         self._report = ReportRefresher(logs_folder, self.settings.monitors.report_every_s)
         self._buffer: Buffer = self._install_router() if self._routes else WatchedBuffer(self, self.run)
-        self._recent = self._recent_rows()
+        self._recent = self._recent_rows(shown_config)
 
     def _set_up_verl(self, shown_config: dict[str, Any]) -> None:
         """Does what verl's own `fit` does before its first step."""
@@ -269,9 +269,12 @@ class BallastTrainer(VerlStages):
             state |= migrate_pools(Path(checkpoint), self._catalog.ids, self.settings.seed)
         return state
 
-    def _recent_rows(self) -> RecentRows:
+    def _recent_rows(self, shown_config: dict[str, Any]) -> RecentRows:
         router = self.settings.router
-        recent = RecentRows(router.reuse_steps if self._routes and router.routes else 0, self.settings.tis.cap)
+        if not (self._routes and router.routes and router.reuse_steps):
+            return RecentRows(0, self.settings.tis.cap)
+        scoring = scoring_fingerprint(self.train_dataset, shown_config)
+        recent = RecentRows(router.reuse_steps, self.settings.tis.cap, scoring)
         if self._saver.resumed_state:
             recent.load(Path(self.config.trainer.resume_from_path))
         return recent

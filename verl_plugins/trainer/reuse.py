@@ -43,18 +43,23 @@ class KeptRow:
 class RecentRows:
     """The rows that trained in the last `steps` steps. With 0, it keeps none."""
 
-    def __init__(self, steps: int, max_weight: float) -> None:
+    def __init__(self, steps: int, max_weight: float, scoring: str = "") -> None:
+        """`scoring` stands for the tasks and their rewards. Rows that were saved under another are not loaded."""
         self._steps = steps
+        self._scoring = scoring
         self._max_weight = max_weight
         self._kept: dict[str, KeptRow] = {}
         self.reused: dict[str, KeptRow] = {}  # those that joined this step's batch, by key
 
     def join(self, batch: KVBatchMeta, rollouts: Sequence[Rollout], step: int) -> KVBatchMeta:
         """Keeps the batch of these fresh rollouts, and returns it with the rows of earlier steps added."""
-        self.reused = {key: row for key, row in self._kept.items() if 0 < step - row.step <= self._steps}
         if not self._steps:
             return batch
-        self._kept = self.reused | _read_rows(batch, rollouts, step)
+        fresh = _read_rows(batch, rollouts, step)
+        columns = fresh[batch.keys[0]].columns.keys()  # a run may resume with settings that add or drop one
+        recent = {key: row for key, row in self._kept.items() if step - row.step <= self._steps}
+        self.reused = {key: row for key, row in recent.items() if row.columns.keys() == columns}
+        self._kept = self.reused | fresh
         if not self.reused:
             return batch
         keys = list(self.reused)
@@ -94,7 +99,7 @@ class RecentRows:
         rows = [row for row in self._kept.values() if step - row.step < self._steps]
         if rows:
             plain_rows = [vars(row) | {"record": asdict(row.record)} for row in rows]
-            torch.save({"version": VERSION, "rows": plain_rows}, checkpoint / FILE)
+            torch.save({"version": VERSION, "scoring": self._scoring, "rows": plain_rows}, checkpoint / FILE)
 
     def load(self, checkpoint: Path) -> None:
         path = checkpoint / FILE
@@ -104,6 +109,8 @@ class RecentRows:
             saved = torch.load(path, weights_only=True)
         except (RuntimeError, EOFError, OSError, pickle.UnpicklingError):
             raise BadInput(f"{path} is damaged: delete it to resume without the last steps' rollouts") from None
+        if saved["scoring"] != self._scoring:
+            return
         for row in saved["rows"]:
             record = TokenRow(**row["record"])
             self._kept[record.key] = KeptRow(**row | {"record": record})

@@ -39,6 +39,12 @@ def refuse_overlap(train: VerlDataset, shadow: VerlDataset, prompt_key: str = "p
         )
 
 
+def scoring_fingerprint(dataset: VerlDataset, config: dict[str, Any]) -> str:
+    """Returns a digest that changes with the tasks, and with the settings that decide their rewards."""
+    rules = [config.get("verifier"), config["reward"], config["ballast"]["domain"]]
+    return _digest([fingerprint(dataset, config["data"]["prompt_key"]), rules])
+
+
 def fingerprint(dataset: VerlDataset, prompt_key: str = "prompt") -> str:
     """Returns a digest that changes with what the tasks ask and expect, and not with their order."""
     if isinstance(dataset, TicketDataset):
