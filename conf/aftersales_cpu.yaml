@@ -17,7 +17,7 @@ ballast:
     budget: 2.5
     min_fill: 0.3
     shrink_short: true
-    reuse_steps: 0  # with shared turns, sampling is the smaller part of a step
+    reuse_steps: 0  # the settings above were tuned without reuse
   kl:
     # The pull to the start policy keeps rare branches alive.
     min_beta: ${ballast_floor:0.02,${ballast.kl.beta}}

@@ -7,7 +7,7 @@ defaults:
   - _self_
 
 ballast:
-  router: {reuse_steps: 0}  # over thousands of tokens, a reused answer's importance weight falls to nothing
+  router: {reuse_steps: 0}  # over thousands of tokens, a reused answer's importance weight may fall to nothing
 
 data: {train_batch_size: 256, max_prompt_length: 1024, max_response_length: 4096}
 
