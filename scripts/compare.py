@@ -27,6 +27,9 @@ class Task(NamedTuple):
     tokens: int  # that a run may generate
     target: float  # the start policy's success, plus 95% of what the better baseline gains by its plateau
     tunings: dict[str, Tuning]  # from --search; an arm that is not listed has Ballast's
+    search_tokens: int = 75_000
+    evaluate_every: int = 3  # steps
+    overrides: tuple[str, ...] = ()
 
 
 BASELINES = ("grpo", "dapo", "pools")
@@ -34,7 +37,13 @@ TASKS = {
     "aftersales": Task("aftersales_tiny", 600_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
     # The passes of these two have not been searched, and their targets come from baselines that stopped early.
     "babyai": Task(
-        "babyai_cpu", 200_000, 0.57, {"ballast": Tuning(1e-4, 3), **dict.fromkeys(BASELINES, Tuning(3e-4, 3))}
+        "babyai_cpu",
+        tokens=240_000,
+        target=0.57,
+        tunings={"ballast": Tuning(1e-4, 3), **dict.fromkeys(BASELINES, Tuning(3e-4, 3))},
+        search_tokens=60_000,
+        evaluate_every=6,
+        overrides=("ballast.tickets.shadow=500",),
     ),
     # Held out: choose no default on it.
     "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": Tuning(1e-4, 3), "grpo": Tuning(3e-4, 3)}),
@@ -59,8 +68,8 @@ ARMS = {
     "reference": ("+variant=reference",),
 }
 SEARCHED = (Tuning(3e-4, 3), Tuning(3e-4, 6), Tuning(1e-4, 6))
-SEARCH_SEED, SEARCH_SHARE = 0, 0.125
-EVALUATE_EVERY, MAX_STEPS = 3, 1000
+SEARCH_SEED = 0
+MAX_STEPS = 1000
 CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
 
 
@@ -89,7 +98,7 @@ def summary(arm: str, seed: int, tuning: Tuning, points: list[Point], target: fl
 def budget_of(task: Task, args: argparse.Namespace) -> Budget:
     if args.tokens or args.budget:
         return Budget(args.steps, args.tokens or math.inf, args.budget or math.inf)
-    return Budget(args.steps, task.tokens * (SEARCH_SHARE if args.search else 1))
+    return Budget(args.steps, task.search_tokens if args.search else task.tokens)
 
 
 def tuned(task: Task, overrides: list[str], tuning: Tuning) -> list[str]:
@@ -139,11 +148,12 @@ def main() -> None:
     else:
         own = task.tunings["ballast"]
         runs = [(arm, seed, task.tunings.get(arm, own)) for seed in args.seeds for arm in args.arms]
-    common = [*start_policy(task, out), CONSTANT_RATE, *extra]
+    common = [*start_policy(task, out), CONSTANT_RATE, *task.overrides, *extra]
+    every = min(task.evaluate_every, args.steps)
     for arm, seed, tuning in runs:
         folder = out / (f"search/{arm}_{tuning.rate}_{tuning.passes}" if args.search else f"{arm}_{seed}")
         overrides = [*ARMS[arm], f"ballast.seed={seed}", *tuned(task, [*ARMS[arm], *common], tuning), *common]
-        points = experiment.run(folder, overrides, budget_of(task, args), min(EVALUATE_EVERY, args.steps), task.recipe)
+        points = experiment.run(folder, overrides, budget_of(task, args), every, task.recipe)
         if not points:
             raise SystemExit(f"{arm} spent its budget before its first evaluation: raise --tokens or --budget")
         line = {"task": args.task, **summary(arm, seed, tuning, points, args.target or task.target)}
