@@ -158,6 +158,8 @@ def test_whole_groups_train_with_verls_grpo_by_default(job):
         ("+variant=dr_grpo", 2),
         ("+baseline=ppo", 0),
         ("+baseline=dapo", 0),
+        ("ballast.router.enable=false", 0),
+        ("ballast.router.observe_only=true", 0),
         ("trainer.v1.trainer_mode=colocate_async", 0),
         ("algorithm.rollout_correction.bypass_mode=true", 0),
     ],

@@ -271,7 +271,7 @@ class BallastTrainer(VerlStages):
 
     def _recent_rows(self, shown_config: dict[str, Any]) -> RecentRows:
         router = self.settings.router
-        if not (self._routes and router.routes and router.reuse_steps):
+        if not (self._routes and router.reuse_steps):
             return RecentRows(0, self.settings.tis.cap)
         scoring = scoring_fingerprint(self.train_dataset, shown_config)
         recent = RecentRows(router.reuse_steps, self.settings.tis.cap, scoring)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -52,7 +53,7 @@ class RecentRows:
         self.reused: dict[str, KeptRow] = {}  # those that joined this step's batch, by key
 
     def join(self, batch: KVBatchMeta, rollouts: Sequence[Rollout], step: int) -> KVBatchMeta:
-        """Keeps the batch of these fresh rollouts, and returns it with the rows of earlier steps added."""
+        """Keeps the batch of these fresh rollouts, and returns it with the rows of earlier steps mixed in."""
         if not self._steps:
             return batch
         fresh = _read_rows(batch, rollouts, step)
@@ -66,9 +67,11 @@ class RecentRows:
         tags = [dict(row.tag) for row in self.reused.values()]
         cells = [row.columns | {"uid": group_of(key), "extra_fields": {}} for key, row in self.reused.items()]
         tq.kv_batch_put(keys, TRAIN, list_of_dict_to_tensordict(cells), tags)
-        return KVBatchMeta(
+        joined = KVBatchMeta(
             keys=batch.keys + keys, tags=batch.tags + tags, partition_id=TRAIN, extra_info=batch.extra_info
         )
+        _shuffle_groups(joined, seed=step)  # so that each mini-batch has fresh and reused ones
+        return joined
 
     def drift(self, keys: Sequence[str], log_probs: Tensor, mask: Tensor) -> Tensor:
         """Returns how far each token's log-prob has risen since its row first trained. Of a new row it notes them."""
@@ -94,6 +97,16 @@ class RecentRows:
         cap = math.log(self._max_weight)
         return [math.exp(min(totals[rollout_of(key)], cap)) for key in keys]
 
+    def metrics(self, keys: Sequence[str], weights: Sequence[float]) -> dict[str, float]:
+        if not self.reused:
+            return {}
+        weight_of = dict(zip(keys, weights, strict=True))
+        return {
+            "ballast/reused_groups": len(set(map(group_of, self.reused))),
+            "ballast/reused_tokens": sum(row.tag["seq_len"] for row in self.reused.values()),
+            "ballast/reused_weight": sum(weight_of[key] for key in self.reused) / len(self.reused),
+        }
+
     def save(self, checkpoint: Path, step: int) -> None:
         """Saves the rows that will train again, so that a resumed run takes the same course."""
         rows = [row for row in self._kept.values() if step - row.step < self._steps]
@@ -114,6 +127,13 @@ class RecentRows:
         for row in saved["rows"]:
             record = TokenRow(**row["record"])
             self._kept[record.key] = KeptRow(**row | {"record": record})
+
+
+def _shuffle_groups(batch: KVBatchMeta, seed: int) -> None:
+    groups = list(dict.fromkeys(map(group_of, batch.keys)))
+    random.Random(seed).shuffle(groups)
+    rank = {group: place for place, group in enumerate(groups)}
+    batch.reorder(sorted(range(len(batch)), key=lambda place: rank[group_of(batch.keys[place])]))
 
 
 def _read_rows(batch: KVBatchMeta, rollouts: Sequence[Rollout], step: int) -> dict[str, KeptRow]:

@@ -1,7 +1,6 @@
 """One training step. verl runs it, and calls Ballast at three stages: the layout, the advantages and the update."""
 
 import math
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -87,8 +86,6 @@ class Step:
             with self._run.monitoring():  # now, since rejection sampling rewrites the mask that tells who spoke
                 self._sample_texts = read_text(self._sample_keys(), self._trainer.tokenizer)
         batch = self._recent.join(batch, self._buffer.groups.trained_rollouts(), self._trainer.global_steps)
-        if self._recent.reused:
-            batch = _in_shuffled_groups(batch, seed=self._trainer.global_steps)
         if self._routes or len(batch) != sampled_rows or self._settings.runs("shared_prefix"):
             self._padded = self._deal(batch, metrics)
         else:
@@ -103,7 +100,9 @@ class Step:
         if self._settings.monitors.mask_guard and self._settings.runs("monitors"):
             guard_masks(data, [row.sampled for row in rows])
         drift = self._recent.drift(real.keys, data["old_log_probs"], data["response_mask"])
-        weights = self._with_drift(weights, real, drift)
+        importance = self._recent.weights(real.keys, drift)
+        weights = [weight * factor for weight, factor in zip(weights, importance, strict=True)]
+        self._metrics |= self._recent.metrics(real.keys, importance)
         added, found = before_advantages(data, self._calls(real, rows), replayed, drift, self._config, self._settings)
         self._metrics |= found
         fixed_log_probs = {name: added[name] for name in LOG_PROBS if name in added}
@@ -181,19 +180,6 @@ class Step:
         rows, replayed, weights = zip(*records, strict=True)
         return list(rows), list(replayed), list(weights)
 
-    def _with_drift(self, weights: list[float], batch: KVBatchMeta, drift: torch.Tensor) -> list[float]:
-        """Multiplies the weights of reused rows by their importance, and measures those rows."""
-        reused = self._recent.reused
-        if not reused:
-            return weights
-        importance = dict(zip(batch.keys, self._recent.weights(batch.keys, drift), strict=True))
-        self._metrics |= {
-            "ballast/reused_groups": len(set(map(group_of, reused))),
-            "ballast/reused_tokens": sum(row.tag["seq_len"] for row in reused.values()),
-            "ballast/reused_weight": sum(importance[key] for key in reused) / len(reused),
-        }
-        return [weight * importance[key] for key, weight in zip(batch.keys, weights, strict=True)]
-
     def _calls(self, batch: KVBatchMeta, rows: list[TokenRow]) -> list[Ranges]:
         """Returns where each row's tool calls are: as Ballast's agent loop recorded, or else as its tokens show."""
         is_recorded = any(row.sampled is not None for row in rows)
@@ -217,15 +203,6 @@ class Step:
 
     def _sample_keys(self) -> list[str]:
         return [rollout.keys[-1] for rollout in self._sample().trained]
-
-
-def _in_shuffled_groups(batch: KVBatchMeta, seed: int) -> KVBatchMeta:
-    """Mixes the groups, so that each mini-batch has fresh and reused ones."""
-    groups = list(dict.fromkeys(map(group_of, batch.keys)))
-    random.Random(seed).shuffle(groups)
-    rank = {group: place for place, group in enumerate(groups)}
-    batch.reorder(sorted(range(len(batch)), key=lambda place: rank[group_of(batch.keys[place])]))
-    return batch
 
 
 def _without_padding(batch: KVBatchMeta) -> KVBatchMeta:

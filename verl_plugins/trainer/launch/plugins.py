@@ -150,7 +150,7 @@ class Router(Plugin):
             changes |= {"ballast.router.replay_share": 0.0, "ballast.advantage.favour_hard": 0.0}
         if algorithm.rollout_correction.bypass_mode:  # a replayed episode has no log-probs from the engine
             changes["ballast.router.replay_share"] = 0.0
-        if not self._can_reuse_groups():
+        if not (self.settings.router.routes and self._can_reuse_groups()):
             changes["ballast.router.reuse_steps"] = 0
         estimator = estimator_of(self.settings.router)
         if estimator and self._needs_whole_groups():
