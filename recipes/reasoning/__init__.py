@@ -1,6 +1,7 @@
 """Single-turn questions from reasoning-gym, from easy to out of a tiny model's reach, with its own scoring."""
 
 import itertools
+import random
 import string
 import zlib
 from functools import cache
@@ -28,6 +29,7 @@ KINDS = {
 SPLIT_OF_HASH = ("shadow", "test", *["train"] * 4)
 DRAWS_PER_TICKET = 1000
 VOCABULARY_SAMPLE = 8  # questions of each kind
+TYPOS = 0.25  # the share of a flawed demonstration's characters that are drawn at random
 
 
 @cache
@@ -54,6 +56,16 @@ def make_ticket(ticket_id: str, split: str, seed: int, index: int) -> Ticket:
     )
 
 
+def demonstrate(ticket: Ticket, wording: str, rng: random.Random | None) -> list[Call]:
+    """Gives the answer. With `rng` it is typed carelessly."""
+    if not rng:
+        return ticket.solution
+    answer = str(ticket.answer)
+    keys = string.ascii_lowercase if answer.isalpha() else string.digits
+    typed = "".join(rng.choice(keys) if rng.random() < TYPOS else character for character in answer)
+    return [Call(name=MESSAGE_CALL, arguments={"text": typed})]
+
+
 class OwnScore:
     """Scores an answer with its data set's own `score_answer`."""
 
@@ -72,4 +84,5 @@ def _vocabulary() -> list[str]:
     return vocabulary_of([*fixed, *string.digits])
 
 
-DOMAIN = Domain([], wordings={"plain": Wording(vocabulary=_vocabulary())}, make_ticket=make_ticket, has_customer=False)
+WORDINGS = {"plain": Wording(vocabulary=_vocabulary())}
+DOMAIN = Domain([], wordings=WORDINGS, make_ticket=make_ticket, demonstrate=demonstrate, has_customer=False)
