@@ -21,5 +21,6 @@ ballast:
   kl:
     # The pull to the start policy keeps rare branches alive.
     min_beta: ${ballast_floor:0.02,${ballast.kl.beta}}
+    target: 0.1
 
 trainer: {experiment_name: aftersales_cpu, total_training_steps: 80}

@@ -27,6 +27,7 @@ class Task(NamedTuple):
     tokens: int  # that a run may generate
     target: float  # the start policy's success, plus 95% of what the better baseline gains by its plateau
     tunings: dict[str, Tuning]  # from --search; an arm that is not listed has Ballast's
+    searched: tuple[Tuning, ...] = (Tuning(3e-4, 3), Tuning(3e-4, 6), Tuning(1e-4, 6))
     search_tokens: int = 75_000
     evaluate_every: int = 3  # steps
     overrides: tuple[str, ...] = ()
@@ -38,7 +39,7 @@ TASKS = {
     # The passes of these two have not been searched, and their targets come from baselines that stopped early.
     "babyai": Task(
         "babyai_cpu",
-        tokens=240_000,
+        tokens=200_000,
         target=0.57,
         tunings={"ballast": Tuning(1e-4, 3), **dict.fromkeys(BASELINES, Tuning(3e-4, 3))},
         search_tokens=60_000,
@@ -46,7 +47,16 @@ TASKS = {
         overrides=("ballast.tickets.shadow=500",),
     ),
     # Held out: choose no default on it.
-    "reasoning": Task("reasoning_cpu", 100_000, 0.334, {"ballast": Tuning(1e-4, 3), "grpo": Tuning(3e-4, 3)}),
+    "reasoning": Task(
+        "reasoning_cpu",
+        tokens=75_000,
+        target=0.44,
+        tunings={"ballast": Tuning(1e-4, 3)},
+        searched=(Tuning(1e-4, 3), Tuning(1e-4, 6), Tuning(3e-4, 3)),
+        search_tokens=20_000,
+        evaluate_every=5,
+        overrides=("ballast.tickets.shadow=1000",),
+    ),
 }
 DEFAULT_ARMS = ("ballast", *BASELINES)
 ABLATIONS = {
@@ -57,6 +67,7 @@ ABLATIONS = {
     "replay": ("ballast.router.replay_share=0.25",),
     "full_batches": ("ballast.router.min_fill=1",),
     "even_draws": ("ballast.router.explore=1",),
+    "low_kl_target": ("ballast.kl.target=0.1",),
     "fixed_beta": ("ballast.kl.adaptive=false",),
     "token_ratio": ("ballast.ratio.level=token",),
     "late_stages": ("ballast.router.unlock_rate=0.75",),
@@ -67,7 +78,6 @@ ARMS = {
     **ABLATIONS,
     "reference": ("+variant=reference",),
 }
-SEARCHED = (Tuning(3e-4, 3), Tuning(3e-4, 6), Tuning(1e-4, 6))
 SEARCH_SEED = 0
 MAX_STEPS = 1000
 CONSTANT_RATE = "actor_rollout_ref.actor.optim.lr_scheduler_type=constant"  # arms take different numbers of steps
@@ -144,7 +154,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the run under way ends too
     task, out = TASKS[args.task], args.out / args.task
     if args.search:
-        runs = [(arm, SEARCH_SEED, tuning) for arm in args.arms for tuning in SEARCHED]
+        runs = [(arm, SEARCH_SEED, tuning) for arm in args.arms for tuning in task.searched]
     else:
         own = task.tunings["ballast"]
         runs = [(arm, seed, task.tunings.get(arm, own)) for seed in args.seeds for arm in args.arms]

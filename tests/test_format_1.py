@@ -146,6 +146,7 @@ def test_a_run_that_began_on_the_best_rollout_resumes_on_it_unless_told_otherwis
     assert after.get("ballast.router.replay_share", 0) == replay_share
     is_new_run = overrides in (["trainer.resume_mode=disable"], ["trainer.default_local_dir=other"])
     assert after.get("ballast.router.reuse_steps", 2) == (2 if is_new_run else 0)
+    assert after.get("ballast.kl.target", 0.3) == (0.3 if is_new_run else 0.1)
 
 
 def test_a_resumed_run_does_not_take_on_a_recipes_new_settings(stored, capsys):

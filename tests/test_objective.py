@@ -246,7 +246,7 @@ def test_beta_holds_the_kl_on_a_ten_armed_bandit():
 
 def test_beta_follows_the_rule_within_its_bounds():
     controller, seen = BetaController(KlSettings()), []
-    for kl in (0.16, 0.15, 0.05, 0.04, math.nan, math.inf):
+    for kl in (0.46, 0.44, 0.15, 0.14, math.nan, math.inf):
         controller.observe(kl)
         seen.append(controller.beta)
     assert seen == pytest.approx([0.075, 0.075, 0.075, 0.05, 0.05, 0.05])
@@ -256,12 +256,12 @@ def test_beta_follows_the_rule_within_its_bounds():
         assert controller.beta == bound
 
 
-@given(st.lists(st.floats(0, 0.4), min_size=6, max_size=6))
+@given(st.lists(st.floats(0, 1.2), min_size=6, max_size=6))
 def test_beta_resumes_as_if_unbroken(kls):
     unbroken, resumed = BetaController(KlSettings()), BetaController(KlSettings())
     for step, kl in enumerate(kls):
         if step == 3:
             resumed.load_state_dict(unbroken.state_dict())
         unbroken.observe(kl)
-        resumed.observe(kl if step >= 3 else 0.1)
+        resumed.observe(kl if step >= 3 else 0.3)
     assert resumed.beta == unbroken.beta

@@ -199,7 +199,7 @@ class KlSettings(StrictModel):
     """Steer beta towards the target. If false, it keeps its first value."""
     beta: float = Field(default=0.05, ge=0)
     """The first value. With `+plugin`, the default is the job's own coefficient."""
-    target: float = Field(default=0.10, gt=0)
+    target: float = Field(default=0.3, gt=0)
     """The KL per generated token that is aimed at."""
     min_beta: float = Field(default=0.001, gt=0)
     """Beta never falls below this."""

@@ -27,6 +27,7 @@ AFTERSALES_JOB = (
     *("data.train_batch_size=8", f"{ACTOR}.ppo_mini_batch_size=4", f"{ACTOR}.optim.lr_scheduler_type=constant"),
     *("trainer.total_training_steps=20", "trainer.val_before_train=false", "ballast.monitors.report_every_s=1e9"),
     *("ballast.router.reuse_steps=0", "ballast.rollout.end_doomed=false"),  # so that no saving is taken for a cure
+    "ballast.kl.target=0.1",  # low enough for so short a run to pass it
 )
 MATH = PACKAGE / "recipes/math"
 NOISY_JOB = (  # verl's own config, data set and agent loop

@@ -18,7 +18,7 @@ METHOD = {
         *("failure_weight", "priority_exponent", "explore", "budget", "min_fill", "shrink_short", "reuse_steps"),
     ),
     "advantage": ("favour_hard",),
-    "kl": ("min_beta",),
+    "kl": ("min_beta", "target"),
 }
 
 
