@@ -148,6 +148,7 @@ PRIVATE = {
     "_update_critic": "batch metrics",
     "_compute_metrics": "batch metrics timing_raw global_steps epoch",
     "_log_rollout_data": "batch timing_raw rollout_data_dir",
+    "_compute_ref_log_prob": "batch metrics",
     "_compute_advantage": "batch metrics",
     "_update_actor": "batch metrics",
     "_reissue_inflight_prompts": "partition_id",

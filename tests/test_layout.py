@@ -101,3 +101,17 @@ def test_groups_with_a_long_prompt_stay_on_one_rank_and_the_ranks_stay_level():
 def test_rows_that_share_next_to_nothing_keep_verls_balance():
     rows = make_rows(64, 8, prompt=50, longest=8000)
     assert deal(rows, 512, 64, 1, shares_prefixes=True) == deal(rows, 512, 64, 1)
+
+
+@given(st.integers(2, 300), st.sampled_from([1, 2, 3, 8]), st.randoms(use_true_random=False))
+def test_a_batch_without_its_needless_rows_is_still_cut_evenly(rows, ranks, rng):
+    reference = Pass(ranks, micro_batch=rng.choice([None, 1, 4, 32]))
+    keys = [str(place) for place in range(padded_size(rows, reference))]
+    needless = set(rng.sample(keys, rng.randrange(len(keys))))
+    options = size_options({REFERENCE: reference}, len(keys))[REFERENCE]
+    micro_batch = options.get("micro_batch_size_per_gpu", 1)
+
+    kept = reference.without(keys, needless)
+    assert set(keys) - needless <= set(kept) and len(needless & set(kept)) < ranks * micro_batch
+    (cells,) = cut(list(map(int, kept)), ranks, {"micro_batch_size_per_gpu": micro_batch})
+    assert [len(cell) for cell in cells] == [len(kept) // ranks] * ranks

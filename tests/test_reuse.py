@@ -82,6 +82,17 @@ def test_a_damaged_file_is_named(tmp_path, kept_bytes):
 
 
 @pytest.mark.training
+def test_a_reused_row_gets_its_own_reference_log_probs_back(tmp_path):
+    """A policy that does not learn stays the reference."""
+    brief = ("trainer.total_training_steps=3", "trainer.val_before_train=false", "trainer.test_freq=-1")
+    run = Launch(tmp_path, "aftersales_tiny", *SMALL, *FEW_TICKETS, *brief, "actor_rollout_ref.actor.optim.lr=0")
+    assert all(step["ballast/reused_groups"] and abs(step["actor/kl_loss"]) < 1e-6 for step in run.steps[1:])
+    for row in torch.load(run.run / "global_step_3" / FILE)["rows"]:
+        sampled = row["columns"]["response_mask"].bool()
+        assert torch.allclose(row["reference_log_probs"][sampled], row["first_log_probs"][sampled], atol=1e-3)
+
+
+@pytest.mark.training
 def test_a_group_trains_in_three_steps_and_its_drift_is_not_taken_for_a_stale_engine(tmp_path):
     brief = ("trainer.total_training_steps=4", "trainer.val_before_train=false", "trainer.test_freq=-1")
     run = Launch(tmp_path, "aftersales_tiny", *SMALL, *FEW_TICKETS, *brief, STOCK_WORKER)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,13 @@ class Pass:
             return None
         share = rows // self.shares
         return max(size for size in range(1, self.micro_batch + 1) if share % size == 0)
+
+    def without(self, keys: Sequence[str], needless: Collection[str]) -> list[str]:
+        """Leaves as many needless rows out of a padded batch as still lets it be cut into the same micro-batches."""
+        one_round = self.shares * (self.micro_batch_for(len(keys)) or 1)
+        spare = [key for key in keys if key in needless]
+        left_out = set(spare[len(spare) % one_round :])
+        return [key for key in keys if key not in left_out]
 
 
 def padded_size(rows: int, update: Pass, others: Sequence[Pass] = ()) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transfer_queue as tq
+from tensordict import TensorDict
 from torch import Tensor
 from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
@@ -39,6 +40,7 @@ class KeptRow:
     tag: dict[str, Any]
     columns: dict[str, Any]
     first_log_probs: Tensor | None = None  # the trainer's, in that step
+    reference_log_probs: Tensor | None = None
 
 
 class RecentRows:
@@ -72,6 +74,19 @@ class RecentRows:
         )
         _shuffle_groups(joined, seed=step)  # so that each mini-batch has fresh and reused ones
         return joined
+
+    def keep_reference(self, keys: Sequence[str], log_probs: Tensor) -> None:
+        for key, padded in zip(keys, log_probs, strict=True):
+            if row := self._kept.get(key):
+                row.reference_log_probs = padded[: row.tag["response_len"]].clone()
+
+    def restore_reference(self) -> set[str]:
+        """Puts the reference's log-probs of reused rows back in the queue, and returns those rows' keys."""
+        kept = {key: row.reference_log_probs for key, row in self.reused.items() if row.reference_log_probs is not None}
+        if kept:
+            column = torch.nested.as_nested_tensor(list(kept.values()), layout=torch.jagged)
+            tq.kv_batch_put(list(kept), TRAIN, TensorDict({"ref_log_prob": column}, batch_size=len(kept)))
+        return set(kept)
 
     def drift(self, keys: Sequence[str], log_probs: Tensor, mask: Tensor) -> Tensor:
         """Returns how far each token's log-prob has risen since its row first trained. Of a new row it notes them."""

@@ -1,4 +1,4 @@
-"""One training step. verl runs it, and calls Ballast at three stages: the layout, the advantages and the update."""
+"""One training step. verl runs it, and calls Ballast for the layout, the reference, the advantages and the update."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from verl_plugins.routing.selection import estimator_of
 from verl_plugins.trainer.advantages import LOG_PROBS, Fields, after_advantages, before_advantages
 from verl_plugins.trainer.buffers import Buffer
 from verl_plugins.trainer.layout import Pass, Row, deal, padded_size
-from verl_plugins.trainer.passes import CRITIC_UPDATE, UPDATE, Options, plan_passes, size_options
+from verl_plugins.trainer.passes import CRITIC_UPDATE, OLD, REFERENCE, UPDATE, Options, plan_passes, size_options
 from verl_plugins.trainer.queue import group_of, read_text, read_trained, rollout_of
 from verl_plugins.trainer.reuse import RecentRows
 from verl_plugins.trainer.rollout import DRAW_COLUMN, REPLAY_COLUMN, STAGE_COLUMN, TASK_COLUMN
@@ -43,7 +43,7 @@ class _NothingToTrain(Exception):
 class Step:
     """What Ballast adds to one run of verl's step.
 
-    verl samples a batch from the buffer, calls `lay_out`, computes the old and reference log-probs, calls
+    verl samples a batch from the buffer, calls `lay_out`, computes the old log-probs, calls `add_reference` and
     `add_advantages`, and updates the policy with `options`.
     """
 
@@ -92,6 +92,15 @@ class Step:
             self._padded = verls_stage(batch, metrics)
         return self._padded
 
+    def add_reference(self, batch: KVBatchMeta, metrics: Metrics, verls_stage: Stage) -> KVBatchMeta:
+        """The reference does not change, so a reused row gets back the log-probs of its first step."""
+        restored = self._recent.restore_reference()
+        if not restored:
+            return verls_stage(batch, metrics)
+        cut = self._passes.get(REFERENCE, self._passes[OLD])  # with LoRA, the actor's workers are the reference
+        verls_stage(batch.select_keys(cut.without(batch.keys, restored)), metrics)
+        return batch
+
     def add_advantages(self, batch: KVBatchMeta, metrics: Metrics, verls_stage: Stage) -> KVBatchMeta:
         """Runs verl's stage on the real rows alone, so that padding is in none of its statistics."""
         real = _without_padding(batch)
@@ -99,6 +108,8 @@ class Step:
         data = _read(real, ("response_mask", *LOG_PROBS))
         if self._settings.monitors.mask_guard and self._settings.runs("monitors"):
             guard_masks(data, [row.sampled for row in rows])
+        if "ref_log_prob" in data:
+            self._recent.keep_reference(real.keys, data["ref_log_prob"])
         drift = self._recent.drift(real.keys, data["old_log_probs"], data["response_mask"])
         importance = self._recent.weights(real.keys, drift)
         weights = [weight * factor for weight, factor in zip(weights, importance, strict=True)]

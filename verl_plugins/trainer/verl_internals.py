@@ -24,6 +24,8 @@ class StepHooks(Protocol):
 
     def lay_out(self, batch: KVBatchMeta, metrics: Metrics, verls_stage: Stage) -> KVBatchMeta: ...
 
+    def add_reference(self, batch: KVBatchMeta, metrics: Metrics, verls_stage: Stage) -> KVBatchMeta: ...
+
     def add_advantages(self, batch: KVBatchMeta, metrics: Metrics, verls_stage: Stage) -> KVBatchMeta: ...
 
 
@@ -115,6 +117,9 @@ class VerlStages(PPOTrainer):
 
     def _balance_batch(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         return self.hooks.lay_out(batch, metrics, super()._balance_batch)
+
+    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
+        return self.hooks.add_reference(batch, metrics, super()._compute_ref_log_prob)
 
     def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         return self.hooks.add_advantages(batch, metrics, super()._compute_advantage)
