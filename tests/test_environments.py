@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import shlex
 import socket
 import subprocess
@@ -330,3 +331,14 @@ def test_reasoning_gym_scores_its_own_answers_and_no_question_is_in_two_splits()
     for ticket in train[:6]:
         assert score(ticket, ticket.answer) == 1
         assert score(ticket, "?") == pytest.approx(0, abs=0.1)
+
+
+def test_the_careless_demonstrator_mistypes_some_answers_and_keeps_their_length():
+    from verl_plugins.recipes.reasoning import DOMAIN
+
+    rng = random.Random(0)
+    tickets = [DOMAIN.make_ticket("t", "train", 0, index) for index in range(120)]
+    assert all(DOMAIN.demonstrate(ticket, "plain", None) == ticket.solution for ticket in tickets)
+    typed = [(DOMAIN.demonstrate(ticket, "plain", rng)[0].arguments["text"], ticket.answer) for ticket in tickets]
+    assert all(len(text) == len(answer) for text, answer in typed)
+    assert 40 < sum(text == answer for text, answer in typed) < 90
