@@ -66,6 +66,7 @@ ABLATIONS = {
     "full_batches": ("ballast.router.min_fill=1",),
     "even_draws": ("ballast.router.explore=1",),
     "low_kl_target": ("ballast.kl.target=0.1",),
+    "low_entropy": ("actor_rollout_ref.actor.entropy_coeff=0.005",),  # the baselines' bonus
     "fixed_beta": ("ballast.kl.adaptive=false",),
     "token_ratio": ("ballast.ratio.level=token",),
     "late_stages": ("ballast.router.unlock_rate=0.75",),
