@@ -159,13 +159,16 @@ def test_whole_groups_train_with_verls_grpo_by_default(job):
         ("+baseline=ppo", 0),
         ("+baseline=dapo", 0),
         ("ballast.router.enable=false", 0),
-        ("ballast.router.observe_only=true", 0),
         ("trainer.v1.trainer_mode=colocate_async", 0),
         ("algorithm.rollout_correction.bypass_mode=true", 0),
     ],
 )
 def test_a_recipe_reuses_groups_only_where_their_weights_are_sound(override, steps):
     assert prepared(override, config_name="aftersales").ballast.router.reuse_steps == steps
+
+
+def test_an_observing_router_is_off_in_the_plan_and_so_reuses_nothing():
+    assert not prepared("ballast.router.observe_only=true", config_name="aftersales").ballast.plugins.router
 
 
 def test_a_users_own_job_reuses_groups_only_if_asked():
