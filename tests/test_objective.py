@@ -246,7 +246,7 @@ def test_beta_holds_the_kl_on_a_ten_armed_bandit():
 
 def test_beta_follows_the_rule_within_its_bounds():
     controller, seen = BetaController(KlSettings()), []
-    for kl in (0.46, 0.44, 0.15, 0.14, math.nan, math.inf):
+    for kl in (0.46, 1.5 * 0.3, 0.15, 0.14, math.nan, math.inf):
         controller.observe(kl)
         seen.append(controller.beta)
     assert seen == pytest.approx([0.075, 0.075, 0.075, 0.05, 0.05, 0.05])
