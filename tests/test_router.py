@@ -87,6 +87,21 @@ def test_rollouts_go_to_the_kind_that_teaches_and_no_kind_starves(tmp_path):
     assert late.total() < 20 * 32 * 1.5  # drawing blindly would take 3.4 times the batch
 
 
+def test_a_task_is_not_drawn_again_while_new_ones_train_as_often(tmp_path):
+    run = Run(tmp_path, tasks(500, "sums", "words"), by_kind, batch=32, router={"min_fill": 1}).advance(20)
+    drawn = [task.id for _, task, draw, _ in run.history if not draw.review]
+    assert len(set(drawn)) > 0.85 * len(drawn)  # drawing at random would give 0.7
+
+
+def test_tasks_that_trained_come_back_where_few_new_ones_do(tmp_path):
+    def one_in_ten(task, stage, step, rng):
+        return float(task.id.endswith("0") and rng.random() < 0.5)
+
+    run = Run(tmp_path, tasks(3000, "sums"), one_in_ten, batch=32).advance(30)
+    late = [decision.route for step, _, _, decision in run.history if step > 15]
+    assert late.count("train") > 0.4 * len(late)
+
+
 def test_a_mastered_task_is_reviewed_at_growing_intervals_and_returns_when_forgotten(tmp_path):
     def forgets(task, stage, step, rng):
         return float(rng.random() < (0.5 if task.kind == "middling" or step > 40 else 1))

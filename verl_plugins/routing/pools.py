@@ -76,6 +76,16 @@ class Pools:
         return (hits + PRIOR_GROUPS * share_of_kind) / (groups + PRIOR_GROUPS)
 
 
+def new_tasks_first(sizes: np.ndarray, worth: np.ndarray) -> np.ndarray:
+    """While a kind has new tasks, a task that was tried is worth only what it promises beyond them.
+
+    Drawing it again for less would narrow what the policy sees, and save no rollouts.
+    """
+    worth_of_new = np.where(sizes[:, [LastOutcome.NEW]], worth[:, [LastOutcome.NEW]], 0.0)
+    is_repeat = [outcome in (LastOutcome.TRAINED, LastOutcome.RESTED) for outcome in LastOutcome]
+    return np.maximum(worth - worth_of_new * is_repeat, 0.0)
+
+
 def draw_weights(sizes: np.ndarray, worth: np.ndarray, explore: float, exponent: float) -> np.ndarray:
     """Weighs pools by their worth, with an even share for every kind so that none starves.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from verl_plugins.routing.catalog import Catalog, Draw, Task
 from verl_plugins.routing.group import Group, Route, reaches
-from verl_plugins.routing.pools import LastOutcome, Pools, draw_weights
+from verl_plugins.routing.pools import LastOutcome, Pools, draw_weights, new_tasks_first
 from verl_plugins.routing.selection import Selection
 from verl_plugins.routing.states import Status, TaskStates
 from verl_plugins.routing.table import KindHistory, RoutingTable
@@ -223,7 +223,7 @@ class Router:
 
     def _draw_weights(self, sizes: np.ndarray) -> np.ndarray:
         worth = self.pools.trainable_shares() + self.settings.failure_weight * self.pools.failing_shares()
-        return draw_weights(sizes, worth, self.settings.explore, self.settings.priority_exponent)
+        return draw_weights(sizes, new_tasks_first(sizes, worth), self.settings.explore, self.settings.priority_exponent)
 
     def _open_sizes(self) -> np.ndarray:
         """Returns the pools' sizes, with 0 for those of quarantined kinds."""
