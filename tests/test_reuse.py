@@ -25,6 +25,7 @@ def holding(lengths, step=1, max_weight=2.0):
 
 
 def weights_after(recent, keys, first, later, mask):
+    recent.note_log_probs(keys, first)
     assert not recent.drift(keys, first, mask).any()
     return recent.weights(keys, recent.drift(keys, later, mask))
 
@@ -58,7 +59,7 @@ def test_a_weight_covers_all_of_a_rollouts_rows_and_only_its_sampled_tokens_and_
 def test_a_checkpoint_holds_the_rows_that_will_train_again(tmp_path):
     (tmp_path / FILE).parent.mkdir()
     recent, mask = holding({"a_0_0": 2}, step=4), torch.ones(1, 2)
-    recent.drift(["a_0_0"], torch.tensor([[-1.0, -2.0]]), mask)
+    recent.note_log_probs(["a_0_0"], torch.tensor([[-1.0, -2.0]]))
     recent.save(tmp_path, step=6)
     assert not (tmp_path / FILE).exists()
 

@@ -75,10 +75,15 @@ class RecentRows:
         _shuffle_groups(joined, seed=step)  # so that each mini-batch has fresh and reused ones
         return joined
 
-    def keep_reference(self, keys: Sequence[str], log_probs: Tensor) -> None:
-        for key, padded in zip(keys, log_probs, strict=True):
-            if row := self._kept.get(key):
-                row.reference_log_probs = padded[: row.tag["response_len"]].clone()
+    def note_log_probs(self, keys: Sequence[str], own: Tensor, reference: Tensor | None = None) -> None:
+        """Keeps those of the rows that train for the first time."""
+        for place, key in enumerate(keys):
+            row = self._kept.get(key)
+            if row and key not in self.reused:
+                length = row.tag["response_len"]
+                row.first_log_probs = own[place, :length].clone()
+                if reference is not None:
+                    row.reference_log_probs = reference[place, :length].clone()
 
     def restore_reference(self) -> set[str]:
         """Puts the reference's log-probs of reused rows back in the queue, and returns those rows' keys."""
@@ -89,16 +94,13 @@ class RecentRows:
         return set(kept)
 
     def drift(self, keys: Sequence[str], log_probs: Tensor, mask: Tensor) -> Tensor:
-        """Returns how far each token's log-prob has risen since its row first trained. Of a new row it notes them."""
+        """Returns how far each token's log-prob has risen since its row first trained."""
         drift = torch.zeros_like(log_probs)
         for place, key in enumerate(keys):
-            if key not in self._kept:
-                continue
-            row = self._kept[key]
-            own = log_probs[place, : row.tag["response_len"]]
-            if row.first_log_probs is None:
-                row.first_log_probs = own.clone()
-            drift[place, : len(own)] = own - row.first_log_probs
+            row = self._kept.get(key)
+            if row and row.first_log_probs is not None:
+                length = len(row.first_log_probs)
+                drift[place, :length] = log_probs[place, :length] - row.first_log_probs
         return drift.masked_fill(~mask.bool(), 0.0)
 
     def weights(self, keys: Sequence[str], drift: Tensor) -> list[float]:

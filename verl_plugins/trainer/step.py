@@ -108,8 +108,7 @@ class Step:
         data = _read(real, ("response_mask", *LOG_PROBS))
         if self._settings.monitors.mask_guard and self._settings.runs("monitors"):
             guard_masks(data, [row.sampled for row in rows])
-        if "ref_log_prob" in data:
-            self._recent.keep_reference(real.keys, data["ref_log_prob"])
+        self._recent.note_log_probs(real.keys, data["old_log_probs"], data.get("ref_log_prob"))
         drift = self._recent.drift(real.keys, data["old_log_probs"], data["response_mask"])
         importance = self._recent.weights(real.keys, drift)
         weights = [weight * factor for weight, factor in zip(weights, importance, strict=True)]
