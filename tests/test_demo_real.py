@@ -7,15 +7,19 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
-from demo_real import BAR, ENOUGH, Demo
+from demo_real import BAR, BASELINES, ENOUGH, RECIPE, Demo, Policy
 from rich.console import Console
 from safetensors.torch import load_file
 
+from harness.experiment import METER
 from harness.stages import Stage, StageFailed, run_stages
 from verl_plugins.cli.main import main
+from verl_plugins.run.checkpoints import TRACKER
 from verl_plugins.trainer.config import PACKAGE
+from verl_plugins.trainer.recipe import load_recipe
 from verl_plugins.trainer.sft import UNFINISHED
 
 
@@ -32,28 +36,44 @@ def test_a_finished_stage_is_skipped_and_a_failed_one_is_run_again(tmp_path):
     assert (tmp_path / "ran").read_text() == "abb" and json.loads(broken.result.read_text()) == [1]
 
 
-def test_compute_counts_every_pass_of_either_trainer(tmp_path):
-    demo = Demo([f"trainer.default_local_dir={tmp_path}/run"])
-    data = {"timing_s/step": 1, "timing_s/ref": 1, "actor/distinct_tokens": 100}
-    for arm, log, more in (("ballast", "metrics", {}), ("grpo", "launch_000", {"timing_s/old_log_prob": 1})):
-        demo.folders[arm].mkdir()
-        (demo.folders[arm] / f"{log}.jsonl").write_text(json.dumps({"step": 1, "data": data | more}) + "\n")
-        (demo.folders[arm] / "meter.jsonl").write_text('{"step": 1, "generated": 7, "prefill": 3}\n')
-    assert [demo.curve(arm)[0]["compute"] for arm in ("ballast", "grpo")] == [410, 510]
+def test_a_stage_is_ended_once_it_has_had_enough(tmp_path):
+    noted = tmp_path / "pid"
+    code = f"import os, time; open({str(noted)!r}, 'w').write(str(os.getpid())); time.sleep(600)"
+    stage = Stage("endless", [sys.executable, "-c", code], tmp_path / "done.txt", 1.0, "", measure=noted.exists)
+    run_stages([stage], Console())
+    assert stage.is_done and not psutil.pid_exists(int(noted.read_text()))
 
 
-@pytest.mark.parametrize("step_cost", [60, 100, 150, 195])
-def test_the_baseline_stops_within_a_step_of_the_same_compute(tmp_path, monkeypatch, step_cost):
-    demo, legs = Demo([f"trainer.default_local_dir={tmp_path}/run"]), []
+def trained(folder, generated, saved):
+    """Leaves a run that generated so many tokens in each step, and last saved at step `saved`."""
+    (folder / f"global_step_{saved}" / "actor").mkdir(parents=True)
+    (folder / TRACKER).write_text(str(saved))
+    rows = [{"step": step, "generated": tokens} for step, tokens in enumerate(generated, start=1)]
+    (folder / METER).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    def curve(arm):
-        steps, cost = (16, 100) if arm == "ballast" else (legs[-1], step_cost)
-        return [{"step": step, "compute": step * cost} for step in range(1, steps + 1)]
 
-    monkeypatch.setattr(demo, "curve", curve)
-    monkeypatch.setattr("demo_real.run_stages", lambda stages, _: legs.append(stages[0].total))
-    demo.match_compute(Console())
-    assert ENOUGH * 1600 <= legs[-1] * step_cost < 1600 + step_cost
+@pytest.mark.parametrize("arm", BASELINES)
+def test_a_baseline_trains_until_it_has_saved_after_as_many_tokens_as_ballast_with_its_seed(tmp_path, arm):
+    demo, baseline = Demo([f"trainer.default_local_dir={tmp_path}/run"]), Policy(arm, 1)
+    trained(demo.folder(Policy("ballast")), [10], saved=1)
+    trained(demo.folder(Policy("ballast", 1)), [300, 700], saved=2)
+    stage = demo.training(baseline)
+    assert stage.share_done() == 0
+    trained(demo.folder(baseline), [400, 400, 400], saved=2)
+    assert stage.share_done() == pytest.approx(0.8 / ENOUGH)
+    trained(demo.folder(baseline), [400, 400, 400], saved=3)
+    assert stage.share_done() == 1
+
+
+def test_every_arm_has_the_same_start_seed_rate_and_passes_over_a_group(tmp_path):
+    demo, alike = Demo([f"trainer.default_local_dir={tmp_path}/run"]), set()
+    for arm in ("ballast", *BASELINES):
+        command = demo.training(Policy(arm, 2)).command
+        recipe = load_recipe(RECIPE, command[command.index(RECIPE) + 1 :], with_verl=True)
+        section, settings = recipe.config.actor_rollout_ref, recipe.settings
+        passes = section.actor.ppo_epochs * (1 + settings.enable * settings.router.reuse_steps)
+        alike.add((section.model.path, settings.seed, section.actor.optim.lr, section.actor.entropy_coeff, passes))
+    assert alike == {(f"{tmp_path}/run_sft", 2, 3e-5, 0, 3)}
 
 
 @pytest.mark.training

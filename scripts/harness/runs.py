@@ -35,12 +35,13 @@ def training(
         yield launcher
     finally:
         if launcher.poll() is None:
-            _kill_tree(psutil.Process(launcher.pid))
+            kill_tree(launcher.pid)
         launcher.wait()
         shutil.rmtree(ray_folder, ignore_errors=True)
 
 
-def _kill_tree(root: psutil.Process) -> None:
+def kill_tree(pid: int) -> None:
+    root = psutil.Process(pid)
     for process in [root, *root.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -12,6 +12,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
 
+from harness.runs import kill_tree
+
 LOG_TAIL_LINES = 30
 PRIOR_S = 120.0  # the estimate counts the stages' own costs as this much evidence
 
@@ -31,6 +33,7 @@ class Stage:
     pattern: str  # finds in the log how much is done, and of how much unless `total` says
     total: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    measure: Callable[[], float] | None = None  # the share done, in place of `pattern`. At 1, the command is ended
 
     @property
     def is_done(self) -> bool:
@@ -41,6 +44,8 @@ class Stage:
         return self.result.with_suffix(".log")
 
     def share_done(self) -> float:
+        if self.measure:
+            return min(self.measure(), 1.0)
         text = self.log.read_text(errors="replace") if self.log.exists() else ""
         if not (found := list(re.finditer(self.pattern, text))):
             return 0.0
@@ -53,13 +58,18 @@ class Stage:
             out = result if self.result.suffix == ".json" else log
             environment = {**os.environ, "PYTHONUNBUFFERED": "1", **self.environment}
             with subprocess.Popen(self.command, stdout=out, stderr=log, env=environment) as process:
-                while process.poll() is None:
+                while process.poll() is None and not self._has_had_enough():
                     tick()
                     time.sleep(2)
-        if process.returncode:
+                if process.poll() is None:
+                    kill_tree(process.pid)
+        if process.returncode and not self._has_had_enough():
             tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:])
             raise StageFailed(f"{tail}\n{self.name} failed: see {self.log}")
         partial.replace(self.result)
+
+    def _has_had_enough(self) -> bool:
+        return self.measure is not None and self.measure() >= 1
 
 
 def run_stages(stages: Sequence[Stage], console: Console) -> None:
