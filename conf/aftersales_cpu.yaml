@@ -18,9 +18,9 @@ ballast:
     min_fill: 0.3
     shrink_short: true
     reuse_steps: 0  # the settings above were tuned without reuse
-  kl:
-    # The pull to the start policy keeps rare branches alive.
-    min_beta: ${ballast_floor:0.02,${ballast.kl.beta}}
-    target: 0.1
+  kl: {target: 0.1}  # the pull to the start policy keeps rare branches alive
+
+actor_rollout_ref:
+  actor: {entropy_coeff: 0.015}
 
 trainer: {experiment_name: aftersales_cpu, total_training_steps: 80}

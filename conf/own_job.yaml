@@ -9,5 +9,4 @@ ballast:
   kl:
     beta: ${ballast_job_kl:}
     adaptive: ${ballast_positive:${.beta}}
-    min_beta: ${ballast_floor:0.001,${.beta}}
     max_beta: ${ballast_ceiling:0.5,${.beta}}

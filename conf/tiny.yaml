@@ -19,7 +19,7 @@ actor_rollout_ref:
   actor:
     ppo_mini_batch_size: 8
     ppo_epochs: 3
-    entropy_coeff: 0.015
+    entropy_coeff: 0.005
     ppo_max_token_len_per_gpu: 32768  # siblings in one micro-batch share their prefixes
     optim: {lr: 3.0e-4, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
   rollout: {n: 8}

@@ -34,7 +34,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 600_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
+    "aftersales": Task("aftersales_tiny", 360_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
     "babyai": Task(
         "babyai_cpu",
         tokens=105_000,
@@ -66,7 +66,7 @@ ABLATIONS = {
     "full_batches": ("ballast.router.min_fill=1",),
     "even_draws": ("ballast.router.explore=1",),
     "low_kl_target": ("ballast.kl.target=0.1",),
-    "low_entropy": ("actor_rollout_ref.actor.entropy_coeff=0.005",),  # the baselines' bonus
+    "low_floor": ("ballast.kl.min_beta=0.001",),
     "fixed_beta": ("ballast.kl.adaptive=false",),
     "token_ratio": ("ballast.ratio.level=token",),
     "late_stages": ("ballast.router.unlock_rate=0.75",),

@@ -250,10 +250,18 @@ def test_beta_follows_the_rule_within_its_bounds():
         controller.observe(kl)
         seen.append(controller.beta)
     assert seen == pytest.approx([0.075, 0.075, 0.075, 0.05, 0.05, 0.05])
-    for kl, bound in ((0, 0.001), (9, 0.5)):
+    for kl, bound in ((0, 0.02), (9, 0.5)):
         for _ in range(30):
             controller.observe(kl)
         assert controller.beta == bound
+
+
+@pytest.mark.parametrize(("settings", "floor"), [({"beta": 0.005}, 0.005), ({"min_beta": 0.001}, 0.001)])
+def test_a_lower_start_or_floor_lets_beta_go_that_low(settings, floor):
+    controller = BetaController(KlSettings(**settings))
+    for kl in [9] * 3 + [0] * 30:
+        controller.observe(kl)
+    assert controller.beta == floor
 
 
 @given(st.lists(st.floats(0, 1.2), min_size=6, max_size=6))

@@ -201,8 +201,8 @@ class KlSettings(StrictModel):
     """The first value. With `+plugin`, the default is the job's own coefficient."""
     target: float = Field(default=0.3, gt=0)
     """The KL per generated token that is aimed at."""
-    min_beta: float = Field(default=0.001, gt=0)
-    """Beta never falls below this."""
+    min_beta: float | None = Field(default=None, gt=0)
+    """Beta never falls below this. With null, that is 0.02, or its first value if that is lower."""
     max_beta: float = Field(default=0.5, gt=0)
     """Beta never rises above this."""
     factor: float = Field(default=1.5, gt=1)
@@ -212,10 +212,15 @@ class KlSettings(StrictModel):
     low: float = Field(default=0.5, gt=0, le=1)
     """Beta falls when the KL is below this many times the target."""
 
+    @property
+    def floor(self) -> float:
+        # From much lower, beta would need many steps to answer a sudden drift.
+        return self.min_beta or min(0.02, self.beta)
+
     @model_validator(mode="after")
     def _beta_in_range(self) -> Self:
-        if self.adaptive and not self.min_beta <= self.beta <= self.max_beta:
-            raise ValueError("beta must lie between min_beta and max_beta, unless adaptive is false")
+        if self.adaptive and not 0 < self.floor <= self.beta <= self.max_beta:
+            raise ValueError("beta must be above 0, and lie between min_beta and max_beta, unless adaptive is false")
         return self
 
 

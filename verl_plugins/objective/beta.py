@@ -40,4 +40,4 @@ class BetaController:
 
     def _set(self, beta: float) -> None:
         if self._settings.adaptive:
-            self.beta = min(max(beta, self._settings.min_beta), self._settings.max_beta)
+            self.beta = min(max(beta, self._settings.floor), self._settings.max_beta)

@@ -28,7 +28,6 @@ def register() -> None:
     if BallastSearchPath not in Plugins.instance().discover(SearchPathPlugin):
         Plugins.instance().register(BallastSearchPath)
     OmegaConf.register_new_resolver("ballast_file", lambda relative: str(PACKAGE / relative), replace=True)
-    OmegaConf.register_new_resolver("ballast_floor", lambda floor, start: min(floor, start or floor), replace=True)
     OmegaConf.register_new_resolver("ballast_ceiling", lambda *numbers: max(numbers), replace=True)
     OmegaConf.register_new_resolver("ballast_positive", lambda number: number > 0, replace=True)
     OmegaConf.register_new_resolver("ballast_job_kl", _first_beta, replace=True)
