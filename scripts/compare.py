@@ -34,7 +34,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 360_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
+    "aftersales": Task("aftersales_tiny", 600_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
     "babyai": Task(
         "babyai_cpu",
         tokens=105_000,
