@@ -34,7 +34,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "aftersales": Task("aftersales_tiny", 600_000, 0.63, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
+    "aftersales": Task("aftersales_tiny", 600_000, 0.68, {"ballast": Tuning(3e-4, 6), "grpo": Tuning(3e-4, 3)}),
     "babyai": Task(
         "babyai_cpu",
         tokens=105_000,
@@ -44,7 +44,6 @@ TASKS = {
         evaluate_every=6,
         overrides=("ballast.tickets.shadow=500",),
     ),
-    # Held out: choose no default on it.
     "reasoning": Task(
         "reasoning_cpu",
         tokens=54_000,
