@@ -223,7 +223,8 @@ class Router:
 
     def _draw_weights(self, sizes: np.ndarray) -> np.ndarray:
         worth = self.pools.trainable_shares() + self.settings.failure_weight * self.pools.failing_shares()
-        return draw_weights(sizes, new_tasks_first(sizes, worth), self.settings.explore, self.settings.priority_exponent)
+        worth = new_tasks_first(sizes, worth)
+        return draw_weights(sizes, worth, self.settings.explore, self.settings.priority_exponent)
 
     def _open_sizes(self) -> np.ndarray:
         """Returns the pools' sizes, with 0 for those of quarantined kinds."""
