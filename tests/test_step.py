@@ -11,12 +11,12 @@ from verl_plugins.cli.main import main
 pytestmark = pytest.mark.training
 
 
-def test_the_step_repeats_a_run_that_commit_5afcf91_made_with_its_own_loss_and_advantages(tmp_path, monkeypatch):
+def test_the_step_repeats_a_run_that_commit_5afcf91_made_with_its_own_loss_and_advantages(tmp_path):
     steps = ("trainer.total_training_steps=4", "trainer.val_before_train=false", "trainer.test_freq=-1")
     savings = "ballast.rollout={share_turns: true, end_doomed: true, max_wasted_calls: 2}"
     as_recorded = ("+variant=reference", "ballast.kl.min_beta=0.001", "actor_rollout_ref.actor.entropy_coeff=0.015")
-    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "old_draws")
-    run = Launch(tmp_path, "aftersales_tiny", *SMALL, *FEW_TICKETS, *steps, savings, *as_recorded)
+    env = {"VERL_USE_EXTERNAL_MODULES": "old_draws"}  # read as verl is imported, so the run starts cold
+    run = Launch(tmp_path, "aftersales_tiny", *SMALL, *FEW_TICKETS, *steps, savings, *as_recorded, env=env, cold=True)
     recorded = map(json.loads, (TESTS / "recorded_steps.jsonl").read_text().splitlines())
     for step, expected in zip(run.steps, recorded, strict=True):
         assert {name: step[name] for name in expected} == pytest.approx(expected, rel=0.01, abs=1e-4)
