@@ -65,7 +65,6 @@ ABLATIONS = {
     "full_batches": ("ballast.router.min_fill=1",),
     "even_draws": ("ballast.router.explore=1",),
     "low_kl_target": ("ballast.kl.target=0.1",),
-    "low_floor": ("ballast.kl.min_beta=0.001",),
     "fixed_beta": ("ballast.kl.adaptive=false",),
     "token_ratio": ("ballast.ratio.level=token",),
     "late_stages": ("ballast.router.unlock_rate=0.75",),
