@@ -18,7 +18,8 @@ from harness.experiment import METER, generated_tokens, logged_steps
 from harness.stages import Stage, StageFailed, run_stages
 from verl_plugins.errors import BadInput
 from verl_plugins.files import write_whole
-from verl_plugins.run import checkpoints
+from verl_plugins.run import checkpoints, read_log
+from verl_plugins.run.logs import METRICS
 from verl_plugins.trainer.config import plain
 from verl_plugins.trainer.recipe import load_recipe
 
@@ -92,9 +93,11 @@ class Demo:
 
     def curve(self, policy: Policy) -> list[dict[str, float]]:
         """`tokens` counts all that was generated up to the step, in discarded episodes too."""
-        generated = generated_tokens(self.folder(policy))
+        folder = self.folder(policy)
+        generated = generated_tokens(folder)
+        own_log = {row["step"]: row["data"] for row in read_log(folder / METRICS) if "timing_s/step" in row["data"]}
         points, tokens = [], 0
-        for step, data in sorted(logged_steps(self.folder(policy)).items()):
+        for step, data in sorted((own_log or logged_steps(folder)).items()):  # stock verl has no log of Ballast's
             tokens += generated.get(step, 0)
             figures = {
                 "trained_tokens": data.get("actor/distinct_tokens"),

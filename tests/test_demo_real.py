@@ -65,6 +65,14 @@ def test_a_baseline_trains_until_it_has_saved_after_as_many_tokens_as_ballast_wi
     assert stage.share_done() == 1
 
 
+@pytest.mark.parametrize(("arm", "log"), [("ballast", "metrics.jsonl"), ("grpo", "launch_000.jsonl")])
+def test_a_curve_is_read_from_either_trainers_log(tmp_path, arm, log):
+    demo, policy = Demo([f"trainer.default_local_dir={tmp_path}/run"]), Policy(arm)
+    trained(demo.folder(policy), [7], saved=1)
+    (demo.folder(policy) / log).write_text(json.dumps({"step": 1, "data": {"timing_s/step": 2}}) + "\n")
+    assert demo.curve(policy) == [{"step": 1, "tokens": 7, "seconds": 2}]
+
+
 def test_every_arm_has_the_same_start_seed_rate_and_passes_over_a_group(tmp_path):
     demo, alike = Demo([f"trainer.default_local_dir={tmp_path}/run"]), set()
     for arm in ("ballast", *BASELINES):
