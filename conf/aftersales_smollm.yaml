@@ -32,4 +32,4 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 1024
     optim: {lr: 3.0e-5}
 
-trainer: {experiment_name: aftersales_smollm, total_training_steps: 16, val_before_train: false, save_freq: 2}
+trainer: {experiment_name: aftersales_smollm, total_training_steps: 8, val_before_train: false, save_freq: 2}

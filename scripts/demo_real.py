@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.table import Table
 
-from harness.experiment import METER, generated_tokens, logged_steps
+from harness.experiment import METER, generated_tokens, logged_steps, seconds_of
 from harness.stages import Stage, StageFailed, run_stages
 from verl_plugins.errors import BadInput
 from verl_plugins.files import write_whole
@@ -103,7 +103,7 @@ class Demo:
                 "trained_tokens": data.get("actor/distinct_tokens"),
                 "reward": data.get("ballast/reward", data.get("critic/score/mean")),
                 "kl": data.get("actor/kl_loss"),
-                "seconds": data["timing_s/step"] - data.get("timing_s/save_checkpoint", 0),
+                "seconds": seconds_of(data),
             }
             rounded = {name: round(value, 4) for name, value in figures.items() if value is not None}
             points.append({"step": step, "tokens": tokens, **rounded})

@@ -68,6 +68,11 @@ def compute_of(step: Mapping[str, float], rows: int, epochs: int) -> float:
     return sampled + passes * trained
 
 
+def seconds_of(step: Mapping[str, float]) -> float:
+    """Leaves out the save, since arms save at different intervals."""
+    return step["timing_s/step"] - step.get("timing_s/save_checkpoint", 0)
+
+
 def run(
     folder: Path, overrides: Iterable[str], budget: Budget, every: int, recipe: str = "aftersales_cpu"
 ) -> list[Point]:
@@ -125,7 +130,7 @@ def curve(folder: Path) -> Iterator[Point]:
     for step, data in sorted(logged_steps(folder).items()):
         compute += compute_of(data, record["rows"], record["epochs"])
         tokens += metered.get(step, 0)
-        seconds += data["timing_s/step"] - data.get("timing_s/save_checkpoint", 0)
+        seconds += seconds_of(data)
         dump = folder / DUMPS / f"{step}.jsonl"
         if "timing_s/testing" in data and dump.exists() and time.time() > dump.stat().st_mtime + 0.5:  # it is whole
             solved = _solved(dump, dump.stat().st_mtime, record["success"])
