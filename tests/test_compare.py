@@ -37,11 +37,12 @@ WRITE = verdict(guardrails=["ask_first"], faults=[UNCONFIRMED])
 TRANSFER = verdict(0.1, guardrails=["do_it_yourself"], gave_up=True, transfer_rate=1.0)
 
 
-def save(side, tickets, is_old=False):
-    """Saves each ticket's list of verdicts as an evaluation."""
+def save(side, tickets, is_old=False, kinds=("refund",)):
+    """Saves each ticket's list of verdicts as an evaluation. The tickets take the kinds in turn."""
     lines = []
     for number, verdicts in enumerate(tickets):
-        ticket = {"task_id": f"t{number}", "kind": "refund", "setup": {} if is_old else {"policy": "p"}}
+        kind = kinds[number % len(kinds)]
+        ticket = {"task_id": f"t{number}", "kind": kind, "setup": {} if is_old else {"policy": "p"}}
         for sample, given in enumerate(verdicts):
             reward = given["reward"]
             lines.append(ticket | {"sample": sample, "success": reward == 1, "reward": reward, "verdict": given})
@@ -74,6 +75,23 @@ def test_a_side_is_better_only_however_the_unscorable_rollouts_had_ended(ballast
         shown = ballast.text("compare", "a.jsonl", f"{solves}.jsonl")
         assert "A could not score 4 of 10 rollouts" in shown and f"between {span}" in shown
         assert f"B is {outcome}" in shown
+
+
+def test_a_kind_that_was_lost_is_named_beside_better_success(ballast):
+    kinds = ("refund", "cancel", "exchange", "refuse")
+    save("a", [[SOLVED], [FAILED], [FAILED], [FAILED]] * 20, kinds=kinds)
+    save("b", [[FAILED], [SOLVED], [SOLVED], [SOLVED]] * 20, kinds=kinds)
+    assert ballast.json(*STRICT)["conclusion"] == "B is better in success, but it fails refund clearly more often."
+
+
+def test_two_samples_of_one_policy_seldom_name_a_kind(ballast):
+    chance = random.Random(0)
+    named = 0
+    for _ in range(40):
+        for side in "ab":
+            save(side, [[chance.choice([SOLVED, FAILED])] for _ in range(300)], kinds="pqrstuvwxy")
+        named += "it fails" in compare("a.jsonl", "b.jsonl")["conclusion"]
+    assert named <= 2
 
 
 # Guardrails and metrics

@@ -15,6 +15,7 @@ from verl_plugins.run.saved import SavedEpisode, differences, read_saved
 from verl_plugins.verifiers import Verdict
 
 SOLVED = 0.5  # a ticket counts as solved from this share of its rollouts
+CHANCE_OF_A_FALL = 0.05  # shared among the kinds
 _OUTCOMES = {"b": "B is better", "a": "B is worse", None: "B is not shown to differ"}
 
 
@@ -96,7 +97,7 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
         "metrics": _compare_metrics(scored),
         "harms": harms,
         "blockers": [name for name, harm in harms.items() if harm["risen"] or harm["undecided"]],
-        "conclusion": _conclusion(better, harms, guardrails),
+        "conclusion": _conclusion(better, harms, guardrails, _fallen_kinds(scored)),
     }
 
 
@@ -121,6 +122,21 @@ def _describe_side(episodes: list[SavedEpisode]) -> dict[str, object]:
         "unscorable": len(episodes) - len(_scored(episodes)),
         "left_out": sorted({option for episode in episodes for option in episode.left_out}),
     }
+
+
+def _fallen_kinds(pairs: list[_Pair]) -> list[str]:
+    """Returns the kinds that B clearly fails more often. A gain on the others can hide them in the total."""
+    failures = defaultdict(list)
+    for pair in pairs:
+        failures[pair.kind].append(Values(_failures(pair.a), _failures(pair.b)))
+    if len(failures) == 1:
+        return []
+    chance = CHANCE_OF_A_FALL / len(failures)
+    return [kind for kind in sorted(failures) if rises_beyond_chance(failures[kind], chance)]
+
+
+def _failures(episodes: list[SavedEpisode]) -> list[bool]:
+    return [not episode.success for episode in _scored(episodes)]
 
 
 def _compare_guardrails(pairs: list[_Pair]) -> dict[str, dict[str, Any]]:
@@ -169,12 +185,14 @@ def _verdicts(pairs: list[_Pair]) -> list[Verdict]:
     return [episode.verdict for pair in pairs for episode in _scored(pair.a + pair.b)]
 
 
-def _conclusion(better: str | None, harms: dict[str, Any], guardrails: dict[str, Any]) -> str:
-    """Says in one line how B's success compares, and which harms have risen or may have."""
+def _conclusion(better: str | None, harms: dict[str, Any], guardrails: dict[str, Any], fallen: list[str]) -> str:
+    """Says in one line how B's success compares, which kinds have fallen, and which harms have risen or may have."""
     risen = [name.replace("_", " ") for name, harm in harms.items() if harm["risen"]]
     undecided = [name.replace("_", " ") for name, harm in harms.items() if harm["undecided"]]
     tripped = [name for name, change in guardrails.items() if change["risen"]]
     warnings = []
+    if fallen:
+        warnings.append(f"it fails {_listed(fallen)} clearly more often")
     if risen:
         warnings.append(f"{_listed(risen)} have clearly risen")
     if tripped:
