@@ -170,7 +170,7 @@ def _print_comparison(report: dict[str, Any]) -> None:
                 f"{printable(name)} is missing or not finite in {missing['a']} rollouts of A and {missing['b']} of B."
             )
     if report["differs"]:
-        print(f"B has another {'; '.join(report['differs'])}.")
+        print(f"B has another {', and another '.join(report['differs'])}.")
     _print_solved_only_by("B", report["gained"])
     _print_solved_only_by("A", report["lost"])
     if report["unpaired"]:
