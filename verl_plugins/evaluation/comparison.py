@@ -70,7 +70,7 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
 
     by_kind = defaultdict(list)
     for pair in scored:
-        by_kind[pair.kind].append(pair.rates)
+        by_kind[pair.kind].append(pair)
     lowest = change_in_rate([pair.rates_favouring("a") for pair in pairs])
     highest = change_in_rate([pair.rates_favouring("b") for pair in pairs])
     better = None
@@ -82,7 +82,7 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
     harms = compare_harms([(pair.a, pair.b) for pair in pairs])
     return {
         **change_in_rate([pair.rates for pair in scored]),
-        "kinds": {kind: change_in_rate(by_kind[kind]) for kind in sorted(by_kind)},
+        "kinds": {kind: change_in_rate([pair.rates for pair in by_kind[kind]]) for kind in sorted(by_kind)},
         "gained": [pair.task_id for pair in scored if pair.rates.a < SOLVED <= pair.rates.b],
         "lost": [pair.task_id for pair in scored if pair.rates.b < SOLVED <= pair.rates.a],
         "unpaired": len(a.keys() | b.keys()) - len(scored),
@@ -97,7 +97,7 @@ def compare(first: str | Path, second: str | Path) -> dict[str, Any]:
         "metrics": _compare_metrics(scored),
         "harms": harms,
         "blockers": [name for name, harm in harms.items() if harm["risen"] or harm["undecided"]],
-        "conclusion": _conclusion(better, harms, guardrails, _fallen_kinds(scored)),
+        "conclusion": _conclusion(better, harms, guardrails, _fallen_kinds(by_kind)),
     }
 
 
@@ -124,15 +124,16 @@ def _describe_side(episodes: list[SavedEpisode]) -> dict[str, object]:
     }
 
 
-def _fallen_kinds(pairs: list[_Pair]) -> list[str]:
+def _fallen_kinds(by_kind: dict[str, list[_Pair]]) -> list[str]:
     """Returns the kinds that B clearly fails more often. A gain on the others can hide them in the total."""
-    failures = defaultdict(list)
-    for pair in pairs:
-        failures[pair.kind].append(Values(_failures(pair.a), _failures(pair.b)))
-    if len(failures) == 1:
+    if len(by_kind) == 1:
         return []
-    chance = CHANCE_OF_A_FALL / len(failures)
-    return [kind for kind in sorted(failures) if rises_beyond_chance(failures[kind], chance)]
+    chance = CHANCE_OF_A_FALL / len(by_kind)
+    return [
+        kind
+        for kind in sorted(by_kind)
+        if rises_beyond_chance([Values(_failures(pair.a), _failures(pair.b)) for pair in by_kind[kind]], chance)
+    ]
 
 
 def _failures(episodes: list[SavedEpisode]) -> list[bool]:
